@@ -1,0 +1,1 @@
+"""rowsplit runs one GGUF language model across any devices."""

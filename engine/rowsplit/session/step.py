@@ -1,0 +1,92 @@
+"""What the scheduler asks of a loaded model: steps over one flat token axis, and draws from their logits.
+
+Steps run in the order they were submitted, and submitting never blocks.
+"""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+NON_FINITE = -1
+"""The token drawn from a row that holds a NaN or +inf, or in which no token is allowed."""
+
+
+def drawn(row: int) -> int:
+    """A stand-in token id for whatever the latest `sample` drew for `row`, read yet or not."""
+    return -1 - row
+
+
+@dataclass(frozen=True)
+class Limits:
+    vocab: int
+    context: int
+    """The longest sequence."""
+    page_tokens: int
+    pages: int
+    """Pages in the KV pool that all sequences share."""
+    step_tokens: int
+    """The most tokens in one step."""
+    step_outputs: int
+    """The most rows of logits, and the most spans, in one step."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive tokens of one sequence."""
+
+    tokens: Sequence[int]
+    position: int
+    """The position of the first token; the KV of all earlier ones is in `pages` already."""
+    pages: Sequence[int]
+    """The sequence's pages in order, at least up to the span's last token."""
+    outputs: int = 1
+    """How many of the last tokens get a row of logits. Rows are numbered across the step's spans."""
+
+
+@dataclass(frozen=True)
+class Edits:
+    """Changes to a row of logits: each of `tokens`, which are distinct, is penalized and then biased."""
+
+    tokens: NDArray[np.int32]
+    penalty: NDArray[np.float32]
+    """Divides a positive logit and multiplies a negative one."""
+    bias: NDArray[np.float32]
+    """Added afterwards; -inf bans the token."""
+
+
+@dataclass(frozen=True)
+class Draw:
+    """How to choose one token: edits and mask, then temperature, top-k, top-p and min-p, in that order."""
+
+    temperature: float = 0.0
+    """0 is greedy."""
+    top_k: int = 0
+    """0 keeps all."""
+    top_p: float = 1.0
+    min_p: float = 0.0
+    noise: int = 0
+    """64 bits that fix the random choice: equal noise and equal logits give the same token."""
+    edits: Edits | None = None
+    allowed: NDArray[np.uint32] | None = None
+    """A bit per token, lowest bit first, `ceil(vocab / 32)` words."""
+
+
+class Runner(Protocol):
+    """A loaded model. Its futures fail with DeviceError, and after one does, all later ones do."""
+
+    @property
+    def limits(self) -> Limits: ...
+
+    def forward(self, spans: Sequence[Span], *, read_logits: bool = False) -> Future[NDArray[np.float32]]:
+        """Queue a forward pass. The result is `[rows, vocab]`, with no rows unless `read_logits`."""
+        ...
+
+    def sample(self, draws: Sequence[Draw]) -> Future[NDArray[np.int32]]:
+        """Queue one draw for each row of the latest forward pass. The result is a token per row."""
+        ...
+
+    def close(self) -> None: ...
