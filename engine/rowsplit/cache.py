@@ -1,0 +1,12 @@
+"""Where rowsplit keeps what it can make again. Anything in there may be deleted while nothing runs."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+
+def cache_dir() -> Path:
+    """`ROWSPLIT_CACHE`, or the user's cache folder. It may not exist yet, and may be read-only."""
+    chosen = os.environ.get("ROWSPLIT_CACHE")
+    return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("rowsplit")

@@ -1,0 +1,1 @@
+"""Model files: GGUF headers and shards, block formats, the hub and safetensors import."""
