@@ -1,0 +1,104 @@
+"""Text to token ids and back, from a GGUF file's header alone.
+
+Invariant: the ids are llama.cpp's, and the spelling of a control token is plain text unless asked otherwise.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Self
+
+from rowsplit.errors import InputError
+from rowsplit.text.schemes import read_scheme
+from rowsplit.text.vocabulary import Kind, Vocabulary
+from rowsplit.weights.header import Header, read_header
+
+_CACHED_WORDS = 1 << 16
+_CACHED_WORD_CHARS = 48
+_BYTE_SPELLING = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Tokenizer:
+    """A model's tokenizer. It needs no device and no weights, and threads may share it.
+
+    `load`, `encode` and `decode` are the public interface; the rest serves the engine.
+    """
+
+    def __init__(self, metadata: Mapping[str, Any], pre: str | None = None) -> None:
+        if str(metadata.get("tokenizer.ggml.model", "none")) in ("none", "no_vocab"):
+            raise InputError("The model file holds no tokenizer; use one that does, or pass token ids.")
+        self.vocabulary = Vocabulary(metadata)
+        self._scheme = read_scheme(metadata, self.vocabulary, pre)
+        self._encode_short_word = lru_cache(_CACHED_WORDS)(self._scheme.encode_word)
+        self.vocab_size = len(self.vocabulary.spellings)
+        self.bos_id = self.vocabulary.bos_id
+        self.add_bos = self._scheme.add_bos and self.bos_id is not None
+        """Whether the model wants BOS in front of a prompt."""
+        self.end_ids = self.vocabulary.end_ids
+        """Every token that ends the model's turn."""
+        self.space_prefix = self._scheme.space_prefix
+        """Whether a text's first token carries a space that is no part of the text."""
+
+    @classmethod
+    def load(cls, gguf_path: str | os.PathLike[str], *, pre: str | None = None) -> Self:
+        """Read the tokenizer of a GGUF file. `pre` replaces the pre-tokenizer that the file names."""
+        return cls.from_header(read_header(Path(gguf_path)), pre)
+
+    @classmethod
+    def from_header(cls, header: Header, pre: str | None = None) -> Self:
+        return cls(header.metadata, pre)
+
+    def encode(self, text: str, bos: bool = False, special: bool = False) -> list[int]:
+        """The ids of `text`.
+
+        `bos` puts the BOS token first, where the vocabulary has one and the text does not begin with it.
+        `special` turns the spellings of control tokens into those tokens.
+        """
+        if not isinstance(text, str):
+            raise InputError(f"Only a string can be tokenized, not {type(text).__name__}.")
+        if surrogate := _SURROGATE.search(text):
+            raise InputError(f"The text holds the lone surrogate {surrogate[0]!r}; pass valid Unicode.")
+        ids: list[int] = []
+        encode_short, encode_long = self._encode_short_word, self._scheme.encode_word
+        for piece in self.vocabulary.split(text, special):
+            if isinstance(piece, int):
+                ids.append(piece)
+                continue
+            for word in self._scheme.words(piece):
+                ids += encode_short(word) if len(word) <= _CACHED_WORD_CHARS else encode_long(word)
+        if bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
+            ids.insert(0, self.bos_id)
+        return ids
+
+    def decode(self, ids: Iterable[int], special: bool = False) -> str:
+        """The text of `ids`, with U+FFFD for bytes that are not UTF-8. `special` spells out control tokens."""
+        parts = []
+        strip_space = self.space_prefix
+        for token in ids:
+            if not self.is_control(token):
+                part = self.token_bytes(token)
+                parts.append(part.removeprefix(b" ") if strip_space else part)
+                strip_space = False
+            elif special:
+                parts.append(self.token_bytes(token))
+        return b"".join(parts).decode(errors="replace")
+
+    def token_bytes(self, token: int) -> bytes:
+        """What `token` stands for, which may be part of a character. A control token gives its spelling."""
+        if self.is_control(token):
+            return self.vocabulary.spellings[token].encode()
+        kind = self.vocabulary.kinds[token]
+        if kind == Kind.UNUSED:
+            return b""
+        if kind == Kind.BYTE and (byte := _BYTE_SPELLING.fullmatch(self.vocabulary.spellings[token])):
+            return bytes.fromhex(byte[1])
+        return self._scheme.token_bytes(token)
+
+    def is_control(self, token: int) -> bool:
+        """Whether `token` is a marker that is not shown as text."""
+        if not 0 <= token < self.vocab_size:
+            raise InputError(f"Token id {token} is outside the vocabulary, 0 to {self.vocab_size - 1}.")
+        return self.vocabulary.kinds[token] in (Kind.CONTROL, Kind.UNKNOWN)
