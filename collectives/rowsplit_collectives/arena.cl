@@ -1,0 +1,71 @@
+// The arena transport: kernels copy their pieces and pass their fences in memory that all ranks map.
+// A board has the layout of fence.py: the abort word's line, then a line for each rank.
+// FAR is 1 where a peer is outside this device, so that ordering must hold across the whole system.
+
+#define LINE_WORDS 32
+#define SEQUENCE 0
+#define STATUS 1
+#define WAITING_FOR 2
+#define ABORTED 2
+#define SPINS_PER_CHECK 256
+
+#if NVIDIA
+#if FAR
+#define SCOPE "sys"
+#else
+#define SCOPE "gpu"
+#endif
+INLINE void store_release(__global uint *at, uint value) {
+  asm volatile("st.release." SCOPE ".global.u32 [%0], %1;" ::"l"(at), "r"(value) : "memory");
+}
+INLINE uint load_acquire(__global uint *at) {
+  uint value;
+  asm volatile("ld.acquire." SCOPE ".global.u32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
+  return value;
+}
+INLINE void give_way(void) {}
+#else
+INLINE void store_release(__global uint *at, uint value) { __atomic_store_n(at, value, __ATOMIC_RELEASE); }
+INLINE uint load_acquire(__global uint *at) { return __atomic_load_n(at, __ATOMIC_ACQUIRE); }
+// Without sched_yield, a peer that shares this core would wait out a whole time slice.
+INLINE void give_way(void) {
+#if X86_LINUX
+  long call = 24;
+  __asm__ volatile("syscall" : "+a"(call) : : "rcx", "r11", "memory");
+#endif
+}
+#endif
+
+// Work-item i waits for rank i, if its bit is set. `fences` is `board`, or a copy nearer to the device.
+KERNEL fence(__global uint *fences, __global uint *board, __global const uint *base, int base_at, int index,
+             int rank, int peers_low, int peers_high) {
+  const uint sequence = base[base_at] + index;
+  const ulong peers = (ulong)(uint)peers_high << 32 | (uint)peers_low;
+  launch_next();
+  await_previous();
+  if (local_id() == 0) store_release(fences + (1 + rank) * LINE_WORDS + SEQUENCE, sequence);
+  for (int peer = local_id(); peers >> peer != 0 && peer < 63; peer += GROUP_SIZE) {
+    if (!(peers >> peer & 1)) continue;
+    __global uint *theirs = fences + (1 + peer) * LINE_WORDS + SEQUENCE;
+    for (uint spins = 1; (int)(load_acquire(theirs) - sequence) < 0; spins++) {
+      if (spins % SPINS_PER_CHECK) continue;
+      if (*(volatile __global uint *)board) {
+        board[(1 + rank) * LINE_WORDS + WAITING_FOR] = peer;
+        store_release(board + (1 + rank) * LINE_WORDS + STATUS, ABORTED);
+        return;
+      }
+      give_way();
+    }
+  }
+}
+
+// Copies 16-byte units start..stop of each row. Group (i, row) takes every group_count(0)-th run of them.
+KERNEL copy_rows(__global uint4 *to, __global const uint4 *from, __global const int *counts, int count_at,
+                 int start, int stop, int pitch) {
+  launch_next();
+  await_previous();
+  if (group_id(1) >= counts[count_at]) return;
+  const size_t row = (size_t)group_id(1) * pitch;
+  for (int at = start + group_id(0) * GROUP_SIZE + local_id(); at < stop; at += group_count(0) * GROUP_SIZE)
+    to[row + at] = from[row + at];
+}

@@ -1,0 +1,121 @@
+"""The one protocol that every transport follows: put your piece in a slot, pass a fence, get the rest.
+
+All-gather, send and allreduce are all an `Exchange`. An allreduce gathers the addends side by side,
+and each receiver then sums them in rank order. A slot is written only after a fence has shown that
+its last readers are done with it.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Afterwards each receiver's buffer holds every piece. A piece is the same bytes of every row."""
+
+    pieces: Mapping[int, tuple[int, int]]
+    """The first and the end byte within a row that each sender gives."""
+    receivers: tuple[int, ...]
+    members: tuple[int, ...]
+    pitch_bytes: int
+    max_rows: int
+    batch: str
+    """Exchanges of one batch always run together; nothing is known of what ran before the first."""
+    in_place: bool = False
+    """The members all work in one copy of the buffer, so only the fence is needed."""
+
+
+@dataclass(frozen=True)
+class Fence:
+    """Publish `index`, counted from the submission's base, and wait until each of `peers` has too."""
+
+    index: int
+    peers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Put:
+    """Copy bytes `start:stop` of each row from the buffer to the slot."""
+
+    slot: int
+    start: int
+    stop: int
+    pitch_bytes: int
+
+
+@dataclass(frozen=True)
+class Get:
+    """Copy bytes `start:stop` of each row from the slot to the buffer."""
+
+    slot: int
+    start: int
+    stop: int
+    pitch_bytes: int
+
+
+Action = Fence | Put | Get
+
+
+@dataclass(frozen=True)
+class Schedule:
+    actions: Sequence[Mapping[int, Sequence[Action]]]
+    """For each exchange, what each member does."""
+    openings: Mapping[str, Mapping[int, Fence]]
+    """For each batch that works in place, the fence that each member passes before anything else."""
+    slot_bytes: Sequence[int]
+    fences: int
+    """The base of the sequence numbers must rise by this much from one submission to the next."""
+
+
+def schedule(exchanges: Sequence[Exchange]) -> Schedule:
+    slots: dict[tuple[tuple[int, ...], int], int] = {}
+    slot_bytes: list[int] = []
+    turns: dict[tuple[tuple[int, ...], str], int] = {}
+    openings: dict[str, dict[int, Fence]] = {}
+    planned: list[Mapping[int, Sequence[Action]]] = []
+    fences = 0
+
+    def barrier(members: tuple[int, ...]) -> dict[int, Fence]:
+        nonlocal fences
+        fences += 1
+        return {rank: Fence(fences, tuple(peer for peer in members if peer != rank)) for rank in members}
+
+    for exchange in exchanges:
+        members = exchange.members
+        if exchange.in_place:
+            if exchange.batch not in openings:
+                openings[exchange.batch] = barrier(members)
+            planned.append({rank: [fence] for rank, fence in barrier(members).items()})
+            continue
+
+        # Two slots take turns: whoever has passed the fence of one exchange has left the slot of the
+        # one before. The first exchange of a batch has no such fence before it, so it adds one.
+        turn = turns.get((members, exchange.batch), 0)
+        turns[members, exchange.batch] = turn + 1
+        slot = slots.setdefault((members, turn % 2), len(slots))
+        slot_bytes += [0] * (slot + 1 - len(slot_bytes))
+        slot_bytes[slot] = max(slot_bytes[slot], exchange.pitch_bytes * exchange.max_rows)
+
+        actions: dict[int, list[Action]] = {rank: [] for rank in members}
+        if turn == 0:
+            for rank, fence in barrier(members).items():
+                actions[rank].append(fence)
+        for rank, (start, stop) in exchange.pieces.items():
+            if any(receiver != rank for receiver in exchange.receivers):
+                actions[rank].append(Put(slot, start, stop, exchange.pitch_bytes))
+        for rank, fence in barrier(members).items():
+            actions[rank].append(fence)
+        for rank in exchange.receivers:
+            missing = _merged([piece for sender, piece in exchange.pieces.items() if sender != rank])
+            actions[rank] += [Get(slot, start, stop, exchange.pitch_bytes) for start, stop in missing]
+        planned.append(actions)
+    return Schedule(planned, openings, slot_bytes, fences)
+
+
+def _merged(pieces: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    merged: list[tuple[int, int]] = []
+    for start, stop in sorted(pieces):
+        if merged and merged[-1][1] == start:
+            start = merged.pop()[0]
+        merged.append((start, stop))
+    return merged

@@ -1,0 +1,39 @@
+"""The `staged` transport: the host copies the dirty ranges through shared memory, and its waits sleep."""
+
+from collections.abc import Sequence
+from typing import Generic, Protocol, TypeVar
+
+from rowsplit_collectives.fence import Board
+from rowsplit_collectives.protocol import Action, Fence, Put
+
+Buffer = TypeVar("Buffer", contravariant=True)
+
+
+class Copier(Protocol[Buffer]):
+    """An ordered queue of copies. Both sides of a copy have the same pitch and use the same bytes."""
+
+    def read_rows(
+        self, buffer: Buffer, host: memoryview, start: int, stop: int, pitch_bytes: int, rows: int
+    ) -> None: ...
+
+    def write_rows(
+        self, buffer: Buffer, host: memoryview, start: int, stop: int, pitch_bytes: int, rows: int
+    ) -> None: ...
+
+    def finish(self) -> None: ...
+
+
+class Staged(Generic[Buffer]):
+    def __init__(self, rank: int, board: Board, slots: Sequence[memoryview], queue: Copier[Buffer]) -> None:
+        self._rank, self._board, self._slots, self._queue = rank, board, slots, queue
+
+    def run(self, actions: Sequence[Action], buffer: Buffer, rows: int, base: int, deadline: float) -> None:
+        """Do this rank's part of one exchange. Its last copies may still be queued on return."""
+        for action in actions:
+            if isinstance(action, Fence):
+                self._queue.finish()
+                self._board.publish(self._rank, base + action.index)
+                self._board.wait(self._rank, action.peers, base + action.index, deadline)
+            else:
+                copy = self._queue.read_rows if isinstance(action, Put) else self._queue.write_rows
+                copy(buffer, self._slots[action.slot], action.start, action.stop, action.pitch_bytes, rows)

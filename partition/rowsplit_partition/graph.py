@@ -1,0 +1,104 @@
+"""The graph that the planner cuts.
+
+Axes have names and nothing reshapes them, so a cut cannot fall inside a head. An activation has one row
+per token; that flat token axis is implicit, and only the first of its named axes is ever cut.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from math import prod
+from typing import Any
+
+
+class PlanError(ValueError):
+    """A graph, a request or a plan that breaks a rule."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    name: str
+    size: int
+    follows: "Axis | None" = None
+    """A finer axis whose cut this one covers, as each KV head serves a run of query heads."""
+
+    @property
+    def root(self) -> "Axis":
+        return self.follows or self
+
+    @property
+    def fan_out(self) -> int:
+        """Units of the root axis per unit of this one."""
+        return self.root.size // self.size
+
+
+class Kind(Enum):
+    ACTIVATION = "activation"
+    WEIGHT = "weight"
+    STATE = "state"
+    """What a layer keeps between steps. It stays where it is written, so it never moves."""
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    name: str
+    axes: tuple[Axis, ...]
+    size_bytes: int
+    """All of a weight; one token's worth of an activation or of state."""
+    kind: Kind = Kind.ACTIVATION
+    source: Any = None
+    """Whatever the engine needs in order to fill it."""
+
+    @property
+    def width(self) -> int:
+        return prod(axis.size for axis in self.axes)
+
+    def axis_under(self, cut: Axis | None) -> Axis | None:
+        """This value's axis that a cut of `cut` divides."""
+        if cut is None:
+            return None
+        cuttable = self.axes if self.kind is Kind.WEIGHT else self.axes[:1]
+        return next((axis for axis in cuttable if axis.root == cut.root), None)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """How an op may be cut. Every axis that is not named here stays whole."""
+
+    free: Axis | None = None
+    """A cut here gives each session its own part of the output."""
+    free_granule: int = 1
+    summed: Axis | None = None
+    """A cut here gives each session an addend of the whole output."""
+    summed_granule: int = 1
+    alone: str | None = None
+    """Why the op must run on one session, if it must."""
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    op: str
+    inputs: tuple[Value, ...]
+    output: Value
+    signature: Signature
+    layer: int
+    """-1 before the first layer, and the layer count after the last."""
+    section: str
+    """The op batch that it belongs to. Sections are submitted one by one, and a step may skip later ones."""
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def held(self) -> tuple[Value, ...]:
+        """The weights and state that a session must hold in order to run it."""
+        return tuple(value for value in self.inputs if value.kind is not Kind.ACTIVATION)
+
+
+@dataclass(frozen=True)
+class Graph:
+    nodes: tuple[Node, ...]
+    """In an order in which they can run. An activation that no earlier node makes is given everywhere."""
+    layers: int
+    outputs: tuple[Value, ...]
+    """Gathered on the lead session, where the host reads them."""
+    carried: tuple[Value, ...] = ()
+    """Made late in one step and read early in the next."""

@@ -1,0 +1,114 @@
+"""A plan: every node with each session's share of it, and the transfers between, in one global order."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+
+from rowsplit_partition.chunks import LINE_BYTES, Range, cover
+from rowsplit_partition.graph import Axis, Graph, Node, Value
+from rowsplit_partition.placement import Collective, Partial, Placement, Replicated, Split
+
+
+class Mode(Enum):
+    """How a group shares a layer. Layers are shared between groups."""
+
+    ROW = "row"
+    TENSOR = "tensor"
+
+
+@dataclass(frozen=True)
+class Request:
+    groups: tuple[tuple[int, ...], ...]
+    """The ranks of each group, in the order in which a token passes them."""
+    ratio: tuple[float, ...]
+    """One number per rank."""
+    mode: Mode = Mode.ROW
+    line_bytes: int = LINE_BYTES
+
+    def active(self, group: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(rank for rank in group if self.ratio[rank] > 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    node: Node
+    axis: Axis | None
+    """The axis that is cut, or None where each of the ranks runs all of the node."""
+    shares: Mapping[int, Range]
+    """A range of `axis` for each rank that has work."""
+
+    @property
+    def partial(self) -> bool:
+        """Whether its ranks make addends that must yet be summed."""
+        return self.axis is not None and self.axis == self.node.signature.summed and len(self.shares) > 1
+
+    def part(self, value: Value, rank: int, axis: Axis | None = None) -> Range:
+        """The units of one of the value's axes, by default its first, that `rank` reads or writes."""
+        axis = axis or value.axes[0]
+        if self.axis is not None and value.axis_under(self.axis) == axis:
+            return cover(self.shares[rank], self.axis, axis)
+        return Range(0, axis.size)
+
+    def held_bytes(self, value: Value, rank: int) -> int:
+        """The part of a weight, or of a token's state, that `rank` holds."""
+        axis = value.axis_under(self.axis) or value.axes[0]
+        return value.size_bytes * len(self.part(value, rank, axis)) // axis.size
+
+    @property
+    def placement(self) -> Placement:
+        output = self.node.output
+        if self.partial:
+            return Partial(tuple(self.shares))
+        if output.axis_under(self.axis) is None:
+            return Replicated(tuple(self.shares))
+        return Split(output.axes[0], {rank: self.part(output, rank) for rank in self.shares})
+
+
+@dataclass(frozen=True, eq=False)
+class Transfer:
+    """Afterwards `value` is whole on every receiver."""
+
+    collective: Collective
+    value: Value
+    pieces: Mapping[int, Range]
+    """What each sender gives, in units of the value's first axis."""
+    receivers: tuple[int, ...]
+    members: tuple[int, ...]
+    """Every rank of the groups that take part, those with an empty share too."""
+    section: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    graph: Graph
+    request: Request
+    steps: tuple[Task | Transfer, ...]
+    lead: int
+    """The rank that runs what cannot be cut and holds the outputs."""
+    notes: tuple[str, ...]
+    """Every fallback, with its reason."""
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [step for step in self.steps if isinstance(step, Task)]
+
+    @property
+    def transfers(self) -> list[Transfer]:
+        return [step for step in self.steps if isinstance(step, Transfer)]
+
+    def __str__(self) -> str:
+        lines = [_describe(step) for step in self.steps]
+        return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
+
+
+def _describe(step: Task | Transfer) -> str:
+    def ranges(parts: Mapping[int, Range]) -> str:
+        return " ".join(f"{rank}=[{part}]" for rank, part in parts.items())
+
+    if isinstance(step, Transfer):
+        receivers = ",".join(map(str, step.receivers))
+        return f"  >> {step.collective.value} {step.value.name} {ranges(step.pieces)} to {receivers}"
+    where = f"on {','.join(map(str, step.shares))}"
+    if step.axis is not None:
+        where = f"{'sum over' if step.partial else 'by'} {step.axis.name} {ranges(step.shares)}"
+    return f"{step.node.output.name} = {step.node.op} {where}"
