@@ -21,7 +21,7 @@ _SPACE_MARK = "▁"
 class Scheme(Protocol):
     add_bos: bool
     space_prefix: bool
-    """Whether encoding puts a space in front of the text."""
+    """Whether a text is encoded with a space in front."""
 
     def words(self, text: str) -> Iterable[str]: ...
 
@@ -135,7 +135,7 @@ class SentencePiece(_MarkedSpaces):
             del self._ranks[spelling]
 
     def words(self, text: str) -> Iterable[str]:
-        return self._cut(" " + text if self.space_prefix else text)
+        return self._cut(text)
 
     def encode_word(self, word: str) -> list[int]:
         return self._look_up(merge(word, self._ranks.get, ""))

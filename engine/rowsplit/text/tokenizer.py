@@ -62,19 +62,15 @@ class Tokenizer:
         if surrogate := _SURROGATE.search(text):
             raise InputError(f"The text holds the lone surrogate {surrogate[0]!r}; pass valid Unicode.")
         ids: list[int] = []
-        encode_short, encode_long = self._encode_short_word, self._scheme.encode_word
+        prefix = " " if self.space_prefix else ""
         for piece in self.vocabulary.split(text, special):
-            if isinstance(piece, int):
-                ids.append(piece)
-                continue
-            for word in self._scheme.words(piece):
-                ids += encode_short(word) if len(word) <= _CACHED_WORD_CHARS else encode_long(word)
+            ids += [piece] if isinstance(piece, int) else self.encode_plain(prefix + piece)
         if bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
             ids.insert(0, self.bos_id)
         return ids
 
     def decode(self, ids: Iterable[int], special: bool = False) -> str:
-        """The text of `ids`, with U+FFFD for bytes that are not UTF-8. `special` spells out control tokens."""
+        """The text of `ids`, with U+FFFD for broken UTF-8. `special` spells out control tokens."""
         parts = []
         strip_space = self.space_prefix
         for token in ids:
@@ -85,6 +81,14 @@ class Tokenizer:
             elif special:
                 parts.append(self.token_bytes(token))
         return b"".join(parts).decode(errors="replace")
+
+    def encode_plain(self, text: str) -> list[int]:
+        """The ids of a run of text in the middle of a sequence: no space in front, and no added tokens."""
+        ids: list[int] = []
+        encode_short, encode_long = self._encode_short_word, self._scheme.encode_word
+        for word in self._scheme.words(text):
+            ids += encode_short(word) if len(word) <= _CACHED_WORD_CHARS else encode_long(word)
+        return ids
 
     def token_bytes(self, token: int) -> bytes:
         """What `token` stands for, which may be part of a character. A control token gives its spelling."""

@@ -1,0 +1,139 @@
+"""Keeps a reply inside a JSON schema or a tool call, by masking the tokens that may come next.
+
+Invariant: a schema is enforced in full or refused, and an end token is allowed only when the reply is whole.
+llguidance is imported on first use, so that a plain run never waits for it.
+"""
+
+import threading
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowsplit.errors import InputError
+from rowsplit.text.lark import json_rule, reply_grammar
+from rowsplit.text.replies.families import MARKERS
+from rowsplit.text.replies.spec import ReplySpec, Schema
+from rowsplit.text.tokenizer import Tokenizer
+from rowsplit.text.vocabulary import Kind
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+
+class Constraint:
+    """One sequence's place in a grammar. Call `mask` before each token is sampled, and `accept` after."""
+
+    def __init__(self, matcher: "LLMatcher") -> None:
+        self._matcher = matcher
+
+    def mask(self) -> NDArray[np.uint32]:
+        """A bit per token, lowest first, in ceil(vocab / 32) words, set for those that may come next.
+
+        Raises InputError if the schema proves too complex on the way.
+        """
+        words = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint32)
+        self._check()
+        return words
+
+    def accept(self, token: int) -> None:
+        """Move past `token`, which the last mask allowed. End tokens may be passed too."""
+        self._matcher.consume_token(token)
+        self._check()
+
+    @property
+    def finished(self) -> bool:
+        """Whether the reply is whole and nothing can follow. The mask then allows only end tokens."""
+        return self._matcher.is_stopped()
+
+    def copy(self) -> "Constraint":
+        """An independent constraint at the same place, for another choice of the same request."""
+        return Constraint(self._matcher.deep_copy())
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise InputError(f"The JSON schema cannot be enforced: {_reason(self._matcher.get_error())}.")
+
+
+class GrammarCompiler:
+    """Makes constraints for one model. Keep one: its first use indexes the vocabulary. Threads may share it.
+
+    `vocab_size` is the number of logits, where a model has more of them than tokens.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int | None = None) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size or tokenizer.vocab_size
+        vocabulary = tokenizer.vocabulary
+        self._marker_ids = {
+            marker: token
+            for marker in MARKERS
+            if (token := vocabulary.ids.get(marker)) is not None
+            and vocabulary.kinds[token] in (Kind.CONTROL, Kind.USER_DEFINED)
+            # Phi-3 ends its turn with a token that harmony uses inside one.
+            and token not in tokenizer.end_ids
+        }
+        self._index: LLTokenizer | None = None
+        self._lock = threading.Lock()
+
+    def constraint(self, spec: ReplySpec) -> Constraint | None:
+        """For a chat reply, which may reason first; None if `spec` leaves the reply free.
+
+        Raises InputError for a schema that is bad or uses what cannot be enforced.
+        """
+        return self._compile(reply_grammar(spec, self._marker_ids)) if spec.constrained else None
+
+    def json(self, schema: Schema | None = None) -> Constraint:
+        """For a raw completion: one JSON value that matches `schema`, by default any object."""
+        return self._compile(f"start: {json_rule({'type': 'object'} if schema is None else schema)}")
+
+    def _compile(self, grammar: str) -> Constraint:
+        from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+        with self._lock:
+            if self._index is None:
+                table = _TokenTable(self._tokenizer, self._vocab_size, set(self._marker_ids.values()))
+                self._index = LLTokenizer(TokenizerWrapper(table), eos_token=table.end_ids)
+        limits = LLParserLimits(verbose_errors=False)
+        constraint = Constraint(LLMatcher(self._index, grammar, log_level=0, limits=limits))
+        # Any error shows here, while the request can still be refused.
+        constraint.mask()
+        return constraint
+
+
+class _TokenTable:
+    """The vocabulary in the form that llguidance's `TokenizerWrapper` reads."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, marker_ids: set[int]) -> None:
+        if not tokenizer.end_ids:
+            raise InputError(
+                "The model has no end token, so a grammar cannot end its reply; use another file."
+            )
+        self._tokenizer = tokenizer
+        self.end_ids = sorted(tokenizer.end_ids)
+        self.eos_token_id = self.end_ids[0]
+        reserved = marker_ids | tokenizer.end_ids
+        texts = [
+            b"" if token in reserved or tokenizer.is_control(token) else tokenizer.token_bytes(token)
+            for token in range(min(vocab_size, tokenizer.vocab_size))
+        ]
+        texts += [b""] * (vocab_size - len(texts))
+        # No text matches a special token: a grammar can only name it by id.
+        self.special_token_ids = [token for token, text in enumerate(texts) if not text]
+        self.tokens = [text or b"\xff<[%d]>" % token for token, text in enumerate(texts)]
+        self._byte_ids = {text[0]: token for token, text in enumerate(texts) if len(text) == 1}
+
+    def __call__(self, data: bytes) -> list[int]:
+        """Tokens for text that the grammar forces. They must spell exactly that text."""
+        ids = self._tokenizer.encode_plain(data.decode(errors="ignore"))
+        if b"".join(self.tokens[token] for token in ids) == data:
+            return ids
+        return [self._byte_ids[byte] for byte in data if byte in self._byte_ids]
+
+
+def _reason(error: str) -> str:
+    """llguidance's first line, without its position in a grammar that the user never wrote."""
+    line = error.partition("\n")[0]
+    return (line.partition("): ")[2] if line.startswith("at ") else line).rstrip(".")[:300]
