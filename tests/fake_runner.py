@@ -1,0 +1,204 @@
+"""A Runner with no device, whose logits depend on every KV slot that a sequence's page table names.
+
+A wrong page, a stale slot or a wrong `drawn` row therefore changes the reply, which tests compare with
+`alone`. It also checks each step against its limits.
+"""
+
+import threading
+import time
+import zlib
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+import gguf
+import numpy as np
+
+from rowsplit.errors import DeviceError
+from rowsplit.generate.request import Finished, Token
+from rowsplit.generate.sampling import Sampler
+from rowsplit.session.step import NON_FINITE, Limits
+
+VOCAB = 64
+SPELLINGS = ["<unk>", "<s>", "</s>", "▁", *"abcdefghijklmnopqrstuvwxyz:\n", *(f"▁w{n}" for n in range(32))]
+TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}\n{% endfor %}bot:"
+
+
+def logits_after(tokens):
+    seed = zlib.crc32(np.asarray(tokens, np.int64).tobytes())
+    return np.sin(np.arange(1, VOCAB + 1) * (seed / 1e5)).astype(np.float32) * 3
+
+
+def choose(logits, draw):
+    if not np.isfinite(logits).all():
+        return NON_FINITE
+    logits = logits.copy()
+    if draw.edits is not None:
+        assert len(set(draw.edits.tokens.tolist())) == len(draw.edits.tokens)
+        old = logits[draw.edits.tokens]
+        penalized = np.where(old > 0, old / draw.edits.penalty, old * draw.edits.penalty)
+        logits[draw.edits.tokens] = penalized + draw.edits.bias
+    if draw.allowed is not None:
+        logits[np.unpackbits(draw.allowed.view(np.uint8), bitorder="little")[:VOCAB] == 0] = -np.inf
+    if logits.max() == -np.inf:
+        return NON_FINITE
+    if draw.temperature and draw.top_k != 1:
+        logits = logits / draw.temperature + np.random.default_rng(draw.noise).gumbel(size=VOCAB)
+    return int(logits.argmax())
+
+
+def alone(request):
+    """The reply to a request, worked out with no scheduler and no pages."""
+    tokens = list(request.prompt)
+    sampler = Sampler(request.sampling, len(tokens))
+    for _ in range(request.max_tokens):
+        token = choose(logits_after(tokens), sampler.draw(len(tokens), tokens))
+        if token in request.stop_tokens:
+            break
+        tokens.append(token)
+    return tokens[len(request.prompt) :]
+
+
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.001)
+
+
+@dataclass(frozen=True)
+class FakeSession:
+    name: str = "fake0"
+    driver: str = "fake"
+    device: str = "Fake Device"
+
+
+class FakeRunner:
+    """`nan_token` gives NaN logits to all that attends to it, and `deadly_token` breaks the runner."""
+
+    sessions = (FakeSession(),)
+    bytes_per_token = 1000
+
+    def __init__(self, *, paused=False, nan_token=None, deadly_token=None, dies_at_step=None, **limits):
+        sizes = {"context": 256, "page_tokens": 4, "pages": 128, "step_tokens": 16, "step_outputs": 4}
+        self.limits = Limits(vocab=VOCAB, **sizes | limits)
+        self.nan_token, self.deadly_token, self.dies_at_step = nan_token, deadly_token, dies_at_step
+        self.steps, self.draws, self.calls = [], [], []
+        self.closed = self.dead = False
+        self._kv = np.full((self.limits.pages, self.limits.page_tokens, 2), -7)
+        self._rows = self._drawn = None
+        self._lock = threading.Lock()
+        self._unsettled = [] if paused else None
+
+    def describe(self):
+        return "fake0 holds it all"
+
+    def measure_bandwidth(self):
+        return 1e9
+
+    def close(self):
+        self.closed = True
+
+    def forward(self, spans, *, read_logits=False):
+        limits = self.limits
+        assert not self.closed
+        assert 0 < sum(len(span.tokens) for span in spans) <= limits.step_tokens
+        assert max(len(spans), sum(span.outputs for span in spans)) <= limits.step_outputs
+        self.dead |= len(self.steps) == self.dies_at_step
+        self.steps.append(list(spans))
+        self.calls.append("forward")
+        written, rows = set(), []
+        for span in spans:
+            assert span.position + len(span.tokens) <= limits.context
+            for position, token in enumerate(span.tokens, span.position):
+                token = token if token >= 0 else max(0, self._drawn[-1 - token])
+                self.dead |= token == self.deadly_token
+                slot = span.pages[position // limits.page_tokens], position % limits.page_tokens
+                assert slot not in written
+                written.add(slot)
+                self._kv[slot] = token, position
+        for span in spans:
+            stop = span.position + len(span.tokens)
+            tokens, positions = self._kv[np.asarray(span.pages)].reshape(-1, 2)[:stop].T
+            assert positions.tolist() == list(range(stop))
+            for length in range(stop - span.outputs + 1, stop + 1):
+                rows.append(
+                    logits_after(tokens[:length]) * (np.nan if self.nan_token in tokens[:length] else 1)
+                )
+        self._rows = np.array(rows, np.float32).reshape(-1, VOCAB)
+        return self._future(self._rows if read_logits else self._rows[:0])
+
+    def sample(self, draws):
+        self.calls.append("sample")
+        self.draws += draws
+        self._drawn = [choose(row, draw) for row, draw in zip(self._rows, draws, strict=True)]
+        return self._future(np.array(self._drawn, np.int32))
+
+    def settle(self, count):
+        """Finish the oldest `count` calls of a paused runner."""
+        for _ in range(count):
+            until(lambda: self._unsettled)
+            self._unsettled.pop(0)()
+
+    def resume(self):
+        with self._lock:
+            for settle in self._unsettled:
+                settle()
+            self._unsettled = None
+
+    def _future(self, value):
+        future, dead = Future(), self.dead
+
+        def settle():
+            if dead:
+                future.set_exception(DeviceError("The fake worker died.", "fake0"))
+            else:
+                future.set_result(value)
+
+        with self._lock:
+            if self._unsettled is None:
+                settle()
+            else:
+                self._unsettled.append(settle)
+        return future
+
+
+class Client:
+    """Submits a request and collects its events."""
+
+    def __init__(self, scheduler, request):
+        self.request, self.events = request, []
+        self.job = scheduler.prepare(request)
+        scheduler.submit(self.job, self.events.append)
+
+    @property
+    def end(self):
+        until(lambda: self.events and isinstance(self.events[-1], Finished))
+        assert sum(isinstance(event, Finished) for event in self.events) == 1
+        return self.events[-1]
+
+    @property
+    def tokens(self):
+        assert self.end
+        return [event.id for event in self.events if isinstance(event, Token)]
+
+
+def write_text_model(path, *, tokenizer=True, template=TEMPLATE, temperature=None):
+    """A GGUF with no tensors, and with a tokenizer for the fake's vocabulary."""
+    writer = gguf.GGUFWriter(path, "llama")
+    if tokenizer:
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list(SPELLINGS)
+        writer.add_token_scores([0.0] * VOCAB)
+        writer.add_token_types([2, 3, 3] + [1] * (VOCAB - 3))
+        writer.add_unk_token_id(0)
+        writer.add_bos_token_id(1)
+        writer.add_eos_token_id(2)
+    if template:
+        writer.add_chat_template(template)
+    if temperature is not None:
+        writer.add_float32("general.sampling.temp", temperature)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return str(path)
