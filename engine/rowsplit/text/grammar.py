@@ -22,12 +22,12 @@ if TYPE_CHECKING:
 
 
 class Constraint:
-    """One sequence's place in a grammar. Call `mask` before each token is sampled, and `accept` after."""
+    """One sequence's place in a grammar. Call `allowed` before each token is drawn, and `accept` after."""
 
     def __init__(self, matcher: "LLMatcher") -> None:
         self._matcher = matcher
 
-    def mask(self) -> NDArray[np.uint32]:
+    def allowed(self) -> NDArray[np.uint32]:
         """A bit per token, lowest first, in ceil(vocab / 32) words, set for those that may come next.
 
         Raises InputError if the schema proves too complex on the way.
@@ -97,7 +97,7 @@ class GrammarCompiler:
         limits = LLParserLimits(verbose_errors=False)
         constraint = Constraint(LLMatcher(self._index, grammar, log_level=0, limits=limits))
         # Any error shows here, while the request can still be refused.
-        constraint.mask()
+        constraint.allowed()
         return constraint
 
 
@@ -134,6 +134,12 @@ class _TokenTable:
 
 
 def _reason(error: str) -> str:
-    """llguidance's first line, without its position in a grammar that the user never wrote."""
-    line = error.partition("\n")[0]
-    return (line.partition("): ")[2] if line.startswith("at ") else line).rstrip(".")[:300]
+    """llguidance's message as one line, without what refers to its own grammar and options."""
+    if error.startswith("NoExtension"):
+        return "no value matches it"
+    first, *rest = error.splitlines()
+    details = [line.removeprefix("error:") for line in rest if line.startswith("error:")]
+    reason = "".join([first.rpartition("failed to compile JSON schema: ")[2], *details])
+    if "coerce_one_of" in reason:
+        return "the options of a oneOf may overlap, so use anyOf"
+    return reason.rstrip(".")[:300]
