@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from rowsplit.errors import InputError
 from rowsplit.weights.parse import Shard, TensorInfo
 from rowsplit.weights.shards import read_shards
-from rowsplit.weights.source import map_range, open_local
+from rowsplit.weights.source import LocalStore, map_range
 
 __all__ = ["Header", "TensorInfo", "join_shards", "map_tensor", "read_header"]
 
@@ -41,7 +41,7 @@ class Header:
 
 def read_header(path: str | os.PathLike[str]) -> Header:
     """Read the header of a GGUF file, or of a whole model given any one of its shards."""
-    return join_shards(read_shards(Path(path), open_local, _list_folder))
+    return join_shards(read_shards(LocalStore(), Path(path)))
 
 
 def join_shards(shards: Sequence[Shard]) -> Header:
@@ -58,12 +58,3 @@ def map_tensor(info: TensorInfo) -> NDArray[np.uint8]:
     lead_bytes = info.offset_bytes % mmap.ALLOCATIONGRANULARITY
     mapped = map_range(info.path, info.offset_bytes - lead_bytes, lead_bytes + info.size_bytes)
     return np.frombuffer(mapped, np.uint8, offset=lead_bytes)
-
-
-def _list_folder(folder: Path) -> list[str]:
-    try:
-        return [entry.name for entry in folder.iterdir()]
-    except OSError as error:
-        raise InputError(
-            f"{folder} cannot be searched for the other shards ({error.strerror}); check its permissions."
-        ) from error

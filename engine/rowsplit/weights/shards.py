@@ -5,29 +5,23 @@ hub's cache keeps each shard's content under an unrelated name.
 """
 
 import re
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
 from pathlib import Path
 
 from rowsplit.errors import InputError
 from rowsplit.weights import refusals
 from rowsplit.weights.parse import Budget, Shard, parse_shard
-from rowsplit.weights.source import Source
+from rowsplit.weights.source import Store
 
 MAX_SHARDS = 4096
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})\.gguf", re.I | re.S)
 
 
-def read_shards(
-    path: Path,
-    open_file: Callable[[Path], AbstractContextManager[Source]],
-    list_folder: Callable[[Path], Iterable[str]],
-) -> list[Shard]:
+def read_shards(store: Store, path: Path) -> list[Shard]:
     """Every shard of the model that `path` is part of, in order; a whole file is its only shard."""
     budget = Budget()
 
     def read(shard_path: Path) -> Shard:
-        with open_file(shard_path) as source:
+        with store.open(shard_path) as source:
             return parse_shard(source, budget)
 
     given = read(path)
@@ -36,7 +30,7 @@ def read_shards(
         return [given]
     if count > MAX_SHARDS:
         raise refusals.damaged(path, f"its header claims {count:,} shards, over the limit of {MAX_SHARDS:,}")
-    paths = _sibling_paths(given, list(list_folder(path.parent)))
+    paths = _sibling_paths(given, store.names(path.parent))
     shards = [given if each == path else read(each) for each in paths]
     _check_one_model(shards)
     return shards

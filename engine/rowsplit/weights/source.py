@@ -1,4 +1,4 @@
-"""Where a header's bytes come from: a local file here, a hub file in `remote`.
+"""Where a header's bytes come from: a local file here, a file on the hub in `hub`.
 
 Readers ask only for the start of a file, so one parser serves the disk and the network.
 """
@@ -7,7 +7,7 @@ import mmap
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, TypeAlias
@@ -30,27 +30,40 @@ class Source(Protocol):
         """At least the first `size_bytes` of the file, or all of a shorter one."""
 
 
-@dataclass(frozen=True)
-class WholeFile:
-    path: Path
-    content: Bytes
+class Store(Protocol):
+    def open(self, path: Path) -> AbstractContextManager[Source]: ...
 
-    @property
-    def size_bytes(self) -> int:
-        return len(self.content)
+    def names(self, folder: Path) -> list[str]:
+        """The names of the files directly in a folder."""
+
+
+@dataclass(frozen=True)
+class HeldFile:
+    """A file whose start, or all, is at hand."""
+
+    path: Path
+    size_bytes: int
+    content: Bytes
 
     def prefix(self, size_bytes: int) -> Bytes:
         return self.content
 
 
-@contextmanager
-def open_local(path: Path) -> Iterator[Source]:
-    content = map_range(path, 0, None)
-    try:
-        yield WholeFile(path, content)
-    finally:
-        if isinstance(content, mmap.mmap):
-            content.close()
+class LocalStore:
+    @contextmanager
+    def open(self, path: Path) -> Iterator[Source]:
+        content = map_range(path, 0, None)
+        try:
+            yield HeldFile(path, len(content), content)
+        finally:
+            if isinstance(content, mmap.mmap):
+                content.close()
+
+    def names(self, folder: Path) -> list[str]:
+        try:
+            return sorted(entry.name for entry in folder.iterdir() if entry.is_file())
+        except OSError as error:
+            raise InputError(f"{folder} cannot be listed ({error.strerror}); check its path.") from error
 
 
 def map_range(path: Path, offset_bytes: int, size_bytes: int | None) -> bytes | mmap.mmap:

@@ -1,0 +1,178 @@
+"""From what a user calls a model to a GGUF file, or to its header alone.
+
+A path that exists wins over a hub name. A model that was resolved before resolves again with no network,
+no write, and none of the slow imports, which is why `hub` and `convert` are imported where they are used.
+"""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rowsplit.errors import InputError
+from rowsplit.weights import choice, kept
+from rowsplit.weights.checkpoint.folder import Checkpoint
+from rowsplit.weights.header import Header, join_shards, read_header
+from rowsplit.weights.shards import read_shards
+from rowsplit.weights.source import LocalStore
+
+if TYPE_CHECKING:
+    from rowsplit.weights.hub import Repository
+
+_HUB_NAME = re.compile(
+    r"(?:(?:https://)?(?:hf|huggingface)\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>.+))?", re.A | re.I
+)
+
+
+@dataclass(frozen=True)
+class _HubName:
+    repo: str
+    tag: str | None
+
+    def __str__(self) -> str:
+        return f"{self.repo}:{self.tag}" if self.tag else self.repo
+
+
+def resolve_model(model: str | os.PathLike[str]) -> Path:
+    """The GGUF file, downloaded and converted as needed, of a file, a folder, `org/repo` or `org/repo:QUANT`.
+
+    A GGUF file's content is not looked at; `read_header` checks it.
+    """
+    found = _locate(model)
+    if isinstance(found, Path):
+        return _converted(found) if found.is_dir() else found
+    if path := kept.recall(str(found)):
+        return path
+    paths = _download(found)
+    if paths[0].is_dir():
+        paths = [_converted(paths[0])]
+    kept.remember(str(found), paths)
+    return paths[0]
+
+
+def resolve_source(model: str | os.PathLike[str]) -> Path:
+    """Like `resolve_model`, but a checkpoint is left as its folder."""
+    found = _locate(model)
+    return found if isinstance(found, Path) else _download(found)[0]
+
+
+def resolve_header(model: str | os.PathLike[str]) -> Header:
+    """The header of `resolve_model`'s file, with no weight downloaded, converted or read.
+
+    Unless that file is there already, the tensors cannot be mapped, and a checkpoint's header has no
+    `tokenizer.*` or `general.sampling.*` keys.
+    """
+    found = _locate(model)
+    if isinstance(found, _HubName):
+        source = kept.recall(str(found)) or _look_up(found)
+        if not isinstance(source, Path | list):
+            return _remote_header(source, found.tag)
+        found = source if isinstance(source, Path) else source[0]
+    if not found.is_dir():
+        return read_header(found)
+    checkpoint = Checkpoint(LocalStore(), found)
+    if path := kept.find_conversion(found, checkpoint.files()):
+        return read_header(path)
+    from rowsplit.weights.convert import preview_checkpoint
+
+    return preview_checkpoint(checkpoint)
+
+
+def _locate(model: str | os.PathLike[str]) -> Path | _HubName:
+    """A GGUF file, a checkpoint's folder, or a hub name."""
+    text = os.fspath(model)
+    if not text.strip():
+        raise InputError("The model's name is empty; give a GGUF file, a folder or a hub name like org/repo.")
+    try:
+        path = Path(text).expanduser().absolute()
+        exists = path.exists()
+    except (OSError, RuntimeError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "no such user"
+        raise InputError(f"{text} cannot be read ({reason}); check the path.") from error
+    if exists:
+        if path.is_dir():
+            return _in_folder(path)
+        return path.parent if path.suffix.lower() == ".safetensors" and path.is_file() else path
+    name = _HUB_NAME.fullmatch(text)
+    # Without a quant, models/x.gguf is far more likely a mistyped path than a repository.
+    if name is None or (not name["tag"] and text.lower().endswith((".gguf", ".safetensors"))):
+        raise InputError(
+            f"{text} does not exist; give a GGUF file, a folder of safetensors, or a hub name like org/repo."
+        )
+    return _HubName(name["repo"], name["tag"])
+
+
+def _in_folder(folder: Path) -> Path:
+    names = LocalStore().names(folder)
+    models = choice.gguf_models(names)
+    if choice.is_checkpoint(names) or not models:
+        return folder
+    if len(models) > 1:
+        offered = ", ".join(model.files[0] for model in models)
+        raise InputError(f"{folder} holds several GGUF models; give the path of one of {offered}.")
+    return folder / models[0].files[0]
+
+
+def _converted(folder: Path) -> Path:
+    files = Checkpoint(LocalStore(), folder).files()
+    if path := kept.find_conversion(folder, files):
+        return path
+    from rowsplit.weights.convert import convert_model
+
+    return kept.keep_conversion(folder, files, lambda target: convert_model(folder, target))
+
+
+def _look_up(name: _HubName) -> "list[Path] | Repository":
+    """A downloaded copy where the hub is not needed or gives no answer; otherwise the hub's listing."""
+    from rowsplit.weights import hub
+
+    snapshots = list(hub.downloaded_snapshots(name.repo))
+    # Only an exact quant is settled by local files; of the rest, the hub may have more than is here.
+    for snapshot, files in snapshots if name.tag else ():
+        with suppress(InputError):
+            exact = choice.named_exactly(choice.gguf_models(files), name.tag or "")
+            return [snapshot / file for file in choice.choose(name.repo, exact, name.tag).files]
+    try:
+        return hub.list_repository(name.repo)
+    except hub.HubUnavailable:
+        for snapshot, files in snapshots:
+            with suppress(InputError):
+                if _wants_checkpoint(files, name.tag) and Checkpoint(LocalStore(), snapshot).files():
+                    return [snapshot]
+                model = choice.choose(name.repo, choice.gguf_models(files), name.tag)
+                return [snapshot / file for file in model.files]
+        raise
+
+
+def _download(name: _HubName) -> list[Path]:
+    """A GGUF model's shards, or a checkpoint's folder."""
+    repo = _look_up(name)
+    if isinstance(repo, list):
+        return repo
+    if not _wants_checkpoint(repo.files, name.tag):
+        return repo.download(choice.choose(repo.name, choice.gguf_models(repo.files), name.tag).files)
+    from rowsplit.weights.checkpoint.model import draft_model
+
+    checkpoint = Checkpoint(repo, Path(repo.name))
+    files = checkpoint.files()
+    # Refuse what cannot be converted from its headers, before gigabytes are spent on it.
+    draft_model(checkpoint)
+    return [repo.download(files)[0].parent]
+
+
+def _remote_header(repo: "Repository", tag: str | None) -> Header:
+    if _wants_checkpoint(repo.files, tag):
+        from rowsplit.weights.convert import preview_checkpoint
+
+        return preview_checkpoint(Checkpoint(repo, Path(repo.name)))
+    model = choice.choose(repo.name, choice.gguf_models(repo.files), tag)
+    return join_shards(read_shards(repo, Path(repo.name, model.files[0])))
+
+
+def _wants_checkpoint(files: list[str], tag: str | None) -> bool:
+    """An adapter counts too, so that it is refused for what it is."""
+    return not tag and (
+        choice.is_checkpoint(files) or ("adapter_config.json" in files and not choice.gguf_models(files))
+    )
