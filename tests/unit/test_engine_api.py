@@ -1,0 +1,125 @@
+import gc
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fake_runner import FakeRunner, alone, logits_after, until, write_text_model
+from rowsplit import Engine, InputError, RowsplitError
+from rowsplit.generate.request import Request
+from rowsplit.generate.sampling import Sampling
+
+LONG = {"max_tokens": 20, "temperature": 0, "ignore_eos": True}
+
+
+@pytest.fixture
+def runner(monkeypatch):
+    runner = FakeRunner()
+    monkeypatch.setattr("rowsplit.generate.engine.open_runner", lambda header, options: runner)
+    return runner
+
+
+@pytest.fixture
+def model(tmp_path):
+    return write_text_model(tmp_path / "model.gguf", temperature=0.25)
+
+
+@pytest.fixture
+def engine(runner, model):
+    with Engine(model) as engine:
+        yield engine
+    assert runner.closed
+
+
+@pytest.mark.parametrize(("batch", "sizes"), [(None, [4, 4, 2]), (1, [1] * 10)])
+def test_logits_need_no_tokenizer(runner, tmp_path, batch, sizes):
+    with Engine(write_text_model(tmp_path / "bare.gguf", tokenizer=False)) as engine:
+        logits = engine.logits(np.arange(10), batch=batch)
+        with pytest.raises(InputError, match="no tokenizer"):
+            engine.generate("a")
+    assert logits.dtype == np.float32
+    assert np.array_equal(logits, [logits_after(range(length)) for length in range(1, 11)])
+    assert [len(step[0].tokens) for step in runner.steps] == sizes
+
+
+def test_generate_and_chat(engine):
+    def expected(text):
+        prompt = engine.tokenizer.encode(text, bos=True)
+        return engine.tokenizer.decode(alone(Request(prompt, Sampling(temperature=0), 20))).strip()
+
+    assert "".join(engine.generate("once", **LONG)).strip() == expected("once")
+    assert "".join(engine.chat([{"role": "user", "content": "hi"}], **LONG)).strip() == expected(
+        "user:hi\nbot:"
+    )
+
+
+def test_the_reply_ends_at_eos_or_a_stop_string(engine):
+    assert list(engine.generate("once", logit_bias={2: 100})) == []
+    text = "".join(engine.generate("once", **LONG))
+    assert "".join(engine.generate("once", stop=text[9:14], **LONG)) == text[: text.index(text[9:14])]
+
+
+def test_sampling_defaults_to_the_models_own(engine, runner):
+    list(engine.generate("a", max_tokens=1))
+    assert (runner.draws[0].temperature, runner.draws[0].top_p) == (0.25, 0.95)
+
+
+def test_threads_share_an_engine(engine):
+    def reply(seed):
+        return "".join(engine.generate("once", max_tokens=10, seed=seed))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(reply, range(8))) == [reply(seed) for seed in range(8)]
+
+
+def test_bad_input_raises_at_the_call(engine, model):
+    with pytest.raises(InputError, match=r"300 tokens.*256"):
+        engine.generate([4] * 300)
+    for keywords in ({"temperature": -1}, {"max_tokens": -1}, {"stop": 3}, {"logit_bias": {64: 1}}):
+        with pytest.raises(InputError):
+            engine.generate("a", **keywords)
+    with pytest.raises(InputError, match="'device'"):
+        Engine(model, device="cpu0")
+
+
+def test_a_dropped_generator_is_cancelled_and_a_dropped_engine_closed(monkeypatch, model):
+    runner = FakeRunner(paused=True)
+    monkeypatch.setattr("rowsplit.generate.engine.open_runner", lambda header, options: runner)
+    engine = Engine(model)
+    pieces = engine.generate("a", logit_bias={4: 100})
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(runner.settle, 2)
+        assert next(pieces) == "a"
+    del pieces
+    scheduler = engine._scheduler
+    until(lambda: scheduler.statistics().finished == {"cancelled": 1})
+    pieces = engine.generate("a")
+    del engine
+    gc.collect()
+    assert not runner.closed
+    del pieces
+    gc.collect()
+    assert runner.closed
+
+
+def test_a_closed_engine_says_so(engine):
+    engine.close()
+    with pytest.raises(RowsplitError, match="closed"):
+        engine.logits([1])
+
+
+def test_the_package_imports_lazily_and_an_open_engine_closes_at_exit(model):
+    script = f"""
+import sys, rowsplit
+print("numpy" in sys.modules)
+import fake_runner, rowsplit.generate.engine as module
+fake_runner.FakeRunner.close = lambda self: print("closed")
+module.open_runner = lambda header, options: fake_runner.FakeRunner()
+engine = rowsplit.Engine({model!r})
+"""
+    tests = Path(__file__).parents[1]
+    done = subprocess.run([sys.executable, "-c", script], cwd=tests, capture_output=True, text=True)
+    assert (done.stdout.split(), done.stderr) == (["False", "closed"], "")
