@@ -1,0 +1,101 @@
+"""`rowsplit bench`: the figures alone go to stdout, as text or as one JSON object."""
+
+import json
+import sys
+from contextlib import closing
+from dataclasses import asdict, replace
+from typing import Annotated, Any
+
+import typer
+
+from rowsplit.cli.shared import shared_options
+from rowsplit.generate.bench import Result, Workload, measure
+from rowsplit.options import Options
+from rowsplit.session.runner import LoadedModel, open_runner
+from rowsplit.weights.header import read_header
+from rowsplit.weights.resolve import resolve_model
+
+_LARGEST_PAGE_TOKENS = 256
+"""The page size is not known until the model is loaded, so each stream's room is rounded up to this."""
+
+
+@shared_options
+def bench(
+    model: str,
+    prompt: Annotated[int, typer.Option("--prompt", "-p", help="Tokens to prefill; 0 skips prefill.")] = 512,
+    generate: Annotated[int, typer.Option("--generate", "-n", help="Steps to decode; 0 skips decode.")] = 128,
+    depth: Annotated[int, typer.Option("--depth", "-d", help="Tokens in each stream before decode.")] = 0,
+    stream_count: Annotated[int, typer.Option("--streams", help="Sequences that decode together.")] = 1,
+    repeats: Annotated[int, typer.Option("--repeats", "-r", help="Timed runs, after one warm-up.")] = 3,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    *,
+    options: Options,
+) -> None:
+    """Time prefill and decode, in tokens per second."""
+    workload = Workload(prompt, generate, depth, stream_count, repeats)
+    header = read_header(resolve_model(model))
+    with closing(open_runner(header, _sized(options, workload), _note)) as runner:
+        _note(runner.describe())
+        result = measure(runner, workload, _note if sys.stderr.isatty() else None)
+        report = {"model": model, **_report(runner, workload, result)}
+    print(json.dumps(report) if as_json else _as_text(report))
+
+
+def _note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def _sized(options: Options, workload: Workload) -> Options:
+    context = options.context or workload.context
+    return replace(
+        options,
+        context=context,
+        kv_tokens=options.kv_tokens or max(context, workload.kv_tokens(_LARGEST_PAGE_TOKENS)),
+        streams=max(options.streams, workload.streams),
+    )
+
+
+def _report(runner: LoadedModel, workload: Workload, result: Result) -> dict[str, Any]:
+    report: dict[str, Any] = {}
+    for name, rate in (("prefill", result.prefill), ("decode", result.decode)):
+        report[name] = None if rate is None else rate.median
+        report[f"{name}_spread"] = None if rate is None else rate.spread
+        report[f"{name}_runs"] = [] if rate is None else list(rate.runs)
+    bandwidth = share = None
+    if result.decode is not None:
+        bandwidth = runner.measure_bandwidth()
+        # A step reads the weights once, however many streams it serves.
+        share = result.decode.median / workload.streams * runner.bytes_per_token / bandwidth
+    return report | {
+        "weight_bytes_per_step": runner.bytes_per_token,
+        "bandwidth_bytes_per_second": bandwidth,
+        "bandwidth_share": share,
+        "workload": asdict(workload),
+        "split": runner.describe(),
+        "sessions": [asdict(session) for session in runner.sessions],
+    }
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    workload = Workload(**report["workload"])
+    lines = [f"model    {report['model']}"]
+    lines += [
+        f"session  {session['name']}: {session['device']}, {session['driver']} driver"
+        for session in report["sessions"]
+    ]
+    streams = "1 stream" if workload.streams == 1 else f"{workload.streams} streams"
+    for name, what in (
+        ("prefill", f"{workload.prompt} tokens"),
+        ("decode", f"{workload.generate} steps of {streams} at depth {workload.depth}"),
+    ):
+        if report[name] is not None:
+            lines.append(
+                f"{name:<8} {report[name]:,.1f} tokens/s: {what}, "
+                f"median of {workload.repeats}, spread {report[f'{name}_spread']:.1%}"
+            )
+    if report["bandwidth_share"] is not None:
+        lines.append(
+            f"memory   decode reads the weights at {report['bandwidth_share']:.0%} "
+            f"of the measured {report['bandwidth_bytes_per_second'] / 1e9:,.1f} GB/s"
+        )
+    return "\n".join(lines)

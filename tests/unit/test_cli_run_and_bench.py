@@ -1,0 +1,132 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from fake_runner import FakeRunner, write_text_model
+from rowsplit.cli.bench import bench
+from rowsplit.cli.run import run
+from rowsplit.errors import InputError
+from rowsplit.text.tokenizer import Tokenizer
+
+ALWAYS_A = ["--logit-bias", "4+100", "-n", "3"]
+
+
+@pytest.fixture
+def model(tmp_path):
+    return write_text_model(tmp_path / "model.gguf")
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    runners = []
+
+    def open_runner(header, options, progress):
+        runners.append(FakeRunner(step_tokens=64))
+        runners[-1].options = options
+        progress("loading")
+        return runners[-1]
+
+    monkeypatch.setattr("rowsplit.cli.run.open_runner", open_runner)
+    monkeypatch.setattr("rowsplit.cli.bench.open_runner", open_runner)
+    return runners
+
+
+def invoke(command, *arguments, stdin=None):
+    app = typer.Typer()
+    app.command()(command)
+    return CliRunner().invoke(app, list(arguments), input=stdin, catch_exceptions=False)
+
+
+def first_prompt(model, runner):
+    return Tokenizer.load(model).decode(runner.steps[0][0].tokens, special=True)
+
+
+def test_the_reply_alone_goes_to_stdout(model, opened):
+    result = invoke(run, model, "-p", "hi", "--system", "be", "--temp", "0.5", "--top-k", "7", *ALWAYS_A)
+    assert result.stdout == "aaa\n"
+    assert "fake0 holds it all" in result.stderr
+    assert "tokens/s" in result.stderr
+    assert first_prompt(model, opened[0]) == "<s>system:be\nuser:hi\nbot:"
+    assert (opened[0].draws[0].temperature, opened[0].draws[0].top_k) == (0.5, 7)
+    assert opened[0].closed
+
+
+@pytest.mark.parametrize("data", [b"a\nb", b"\xef\xbb\xbfa\r\nb\r\n", "a\r\nb\r\n".encode("utf-16")])
+def test_prompt_files_read_alike(model, opened, tmp_path, data):
+    (tmp_path / "prompt").write_bytes(data)
+    invoke(run, model, "--raw", "-f", str(tmp_path / "prompt"), *ALWAYS_A)
+    assert first_prompt(model, opened[0]) == "<s>a\nb"
+
+
+def test_a_chat_keeps_its_history_and_reuses_its_kv(model, opened):
+    result = invoke(run, model, *ALWAYS_A, stdin="hi\n\nmore\n/clear\nhi\n/exit\nunread\n")
+    assert result.stdout == "aaa\n" * 3
+    lines = [line.split(",")[0] for line in result.stderr.splitlines() if line.startswith("prompt")]
+    assert lines == ["prompt: 14 tokens", "prompt: 38 tokens (8 cached)", "prompt: 14 tokens (12 cached)"]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--temp", "-1"],
+        ["-n", "-5"],
+        ["--raw"],
+        ["--stop", ""],
+        ["-l", "4"],
+        ["-f", "missing"],
+        ["-p", "a", "-f", "b"],
+        ["-p", "a", "--raw", "--system", "b"],
+        ["--chat-template", "missing"],
+    ],
+)
+def test_bad_flags_are_refused_before_the_load(model, opened, arguments):
+    with pytest.raises(InputError):
+        invoke(run, model, *arguments)
+    assert opened == []
+
+
+def test_a_prompt_longer_than_the_context_gives_both_counts(model, opened):
+    with pytest.raises(InputError, match=r"302 tokens.*256"):
+        invoke(run, model, "--raw", "-p", "a" * 300)
+    assert opened[0].closed
+
+
+def test_a_closed_pipe_ends_the_run_quietly(model):
+    script = """
+import typer, fake_runner, rowsplit.cli.run as module
+module.open_runner = lambda *arguments: fake_runner.FakeRunner()
+typer.run(module.run)
+"""
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-c", script, model, "-p", "hi", *ALWAYS_A]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, b"fake0 holds it all\n")
+
+
+def test_bench_json(model, opened):
+    result = invoke(
+        bench, model, "--prompt", "20", "--generate", "4", "--depth", "30", "--streams", "2", "--json"
+    )
+    report = json.loads(result.stdout)
+    assert report["prefill"] == sorted(report["prefill_runs"])[1]
+    assert report["bandwidth_share"] == pytest.approx(report["decode"] / 2 * 1000 / 1e9)
+    assert (opened[0].options.context, opened[0].options.kv_tokens) == (34, 512)
+    assert opened[0].closed
+
+
+def test_bench_text_names_the_device_and_keeps_given_sizes(model, opened):
+    result = invoke(
+        bench, model, "--prompt", "0", "--generate", "4", "--context", "100", "--kv-tokens", "128"
+    )
+    assert "Fake Device, fake driver" in result.stdout
+    assert "decode" in result.stdout
+    assert "prefill" not in result.stdout
+    assert (opened[0].options.context, opened[0].options.kv_tokens) == (100, 128)
