@@ -197,7 +197,7 @@ class Counting:
     def __init__(self, last):
         self.masks = [1 << 10, 1 << 11, 1 << 12, last]
 
-    def mask(self):
+    def allowed(self):
         return np.array([self.masks[0], 0], np.uint32)
 
     def accept(self, token):

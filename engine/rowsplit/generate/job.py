@@ -93,7 +93,7 @@ class Job:
 
     def draw(self, position: int) -> Draw:
         constraint = self.request.constraint
-        return self._sampler.draw(position, self.tokens, None if constraint is None else constraint.mask())
+        return self._sampler.draw(position, self.tokens, None if constraint is None else constraint.allowed())
 
     def append(self, token: int, now: float) -> Reason | None:
         """Add a token that has been read, and say why the reply ends there, if it does."""

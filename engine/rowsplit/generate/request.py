@@ -21,7 +21,7 @@ class QueueFullError(RowsplitError):
 class Constraint(Protocol):
     """Limits one request's tokens. It is called on the scheduler's thread; an error fails that request."""
 
-    def mask(self) -> NDArray[np.uint32] | None:
+    def allowed(self) -> NDArray[np.uint32] | None:
         """The next token's mask, as in `Draw.allowed`. Called while the forward pass runs, maybe twice."""
         ...
 
