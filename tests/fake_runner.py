@@ -16,7 +16,7 @@ import numpy as np
 from rowsplit.errors import DeviceError
 from rowsplit.generate.request import Finished, Token
 from rowsplit.generate.sampling import Sampler
-from rowsplit.session.step import NON_FINITE, Limits
+from rowsplit.step import NON_FINITE, Limits
 
 VOCAB = 64
 SPELLINGS = ["<unk>", "<s>", "</s>", "▁", *"abcdefghijklmnopqrstuvwxyz:\n", *(f"▁w{n}" for n in range(32))]

@@ -11,7 +11,7 @@ from rowsplit.errors import DeviceError, InputError, RowsplitError
 from rowsplit.generate.request import Logits, LogitsRequest, QueueFullError, Request, Token
 from rowsplit.generate.sampling import Sampling
 from rowsplit.generate.scheduler import Scheduler
-from rowsplit.session.step import drawn
+from rowsplit.step import drawn
 
 BAD = VOCAB - 1
 GREEDY = Sampling(temperature=0, logit_bias={BAD: -np.inf})

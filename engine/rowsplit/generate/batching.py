@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from rowsplit.generate.job import Job
 from rowsplit.generate.pages import PagePool
-from rowsplit.session.step import Limits, Span, drawn
+from rowsplit.step import Limits, Span, drawn
 
 ALONE_AT_STRIKES = 2
 """After this many device failures a job runs alone, so that the next one has a single suspect."""

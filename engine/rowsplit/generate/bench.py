@@ -18,7 +18,7 @@ from rowsplit.errors import InputError
 from rowsplit.generate.request import Event, Finished, Request, Token
 from rowsplit.generate.sampling import Sampling, check_integer
 from rowsplit.generate.scheduler import Scheduler
-from rowsplit.session.step import Limits, Runner
+from rowsplit.step import Limits, Runner
 
 
 @dataclass(frozen=True)

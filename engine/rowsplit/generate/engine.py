@@ -22,7 +22,7 @@ from rowsplit.generate.sampling import Sampling
 from rowsplit.generate.scheduler import Scheduler
 from rowsplit.options import Options
 from rowsplit.session.runner import SessionInfo, open_runner
-from rowsplit.session.step import Runner
+from rowsplit.step import Runner
 from rowsplit.text.chat import ChatTemplate
 from rowsplit.text.tokenizer import Tokenizer
 from rowsplit.weights.header import read_header

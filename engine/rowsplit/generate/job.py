@@ -18,7 +18,7 @@ from rowsplit.generate.request import (
     checked_token_ids,
 )
 from rowsplit.generate.sampling import Sampler
-from rowsplit.session.step import Draw, Limits
+from rowsplit.step import Draw, Limits
 
 
 def capacity(limits: Limits) -> int:

@@ -19,7 +19,7 @@ from rowsplit.errors import RowsplitError
 from rowsplit.generate.batching import Batch, Batcher
 from rowsplit.generate.job import Job
 from rowsplit.generate.request import Logits, Logprobs, Reason, Token
-from rowsplit.session.step import NON_FINITE, Draw, Runner
+from rowsplit.step import NON_FINITE, Draw, Runner
 
 _HOST_PAUSE_SECONDS = 0.006
 """The pause that the queue should outlast: another Python thread may keep the interpreter for 5 ms."""

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowsplit.errors import InputError
-from rowsplit.session.step import Draw, Edits
+from rowsplit.step import Draw, Edits
 
 _MODEL_KEYS = {
     "temperature": "general.sampling.temp",

@@ -25,7 +25,7 @@ from rowsplit.generate.request import (
     Reason,
     Request,
 )
-from rowsplit.session.step import Runner
+from rowsplit.step import Runner
 
 
 @dataclass(frozen=True)
