@@ -68,7 +68,7 @@ class ByteLevelBpe:
         return words
 
     def encode_word(self, word: str) -> list[int]:
-        ids = self._vocabulary.ids
+        ids = self._vocabulary.plain_ids
         letters = word.encode().decode("latin-1").translate(self._letters)
         if self._whole_words and letters in ids:
             return [ids[letters]]
@@ -111,7 +111,7 @@ class _MarkedSpaces:
         return self._word_edge.split(text.replace(" ", _SPACE_MARK))
 
     def _look_up(self, symbols: list[str]) -> list[int]:
-        ids = self._vocabulary.ids
+        ids = self._vocabulary.plain_ids
         tokens = []
         for symbol in symbols:
             if symbol in ids:
@@ -130,7 +130,6 @@ class SentencePiece(_MarkedSpaces):
         self.space_prefix = bool(metadata.get("tokenizer.ggml.add_space_prefix", True))
         scores = read_numbers(metadata, "scores", len(vocabulary.spellings), 0).astype(float)
         self._ranks: dict[str, float] = dict(zip(vocabulary.spellings, (-scores).tolist(), strict=True))
-        # Plain text must not merge its way to a control token.
         for spelling in vocabulary.controls:
             del self._ranks[spelling]
 

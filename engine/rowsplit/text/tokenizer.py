@@ -103,6 +103,6 @@ class Tokenizer:
 
     def is_control(self, token: int) -> bool:
         """Whether `token` is a marker that is not shown as text."""
-        if not 0 <= token < self.vocab_size:
-            raise InputError(f"Token id {token} is outside the vocabulary, 0 to {self.vocab_size - 1}.")
+        if not hasattr(token, "__index__") or not 0 <= token < self.vocab_size:
+            raise InputError(f"Token id {token!r} is outside the vocabulary, 0 to {self.vocab_size - 1}.")
         return self.vocabulary.kinds[token] in (Kind.CONTROL, Kind.UNKNOWN)

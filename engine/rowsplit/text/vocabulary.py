@@ -87,6 +87,10 @@ class Vocabulary:
 
         self.kinds: list[int] = kinds.tolist()
         self.controls = self._by_spelling(np.flatnonzero(np.isin(kinds, (Kind.CONTROL, Kind.UNKNOWN))))
+        self.plain_ids = dict(self.ids)
+        """The tokens that plain text may merge its way to."""
+        for spelling in self.controls:
+            del self.plain_ids[spelling]
         added = self._by_spelling(np.flatnonzero(kinds == Kind.USER_DEFINED))
         self._control_finder = _Finder(self.controls)
         self._added_finder = _Finder(added)
