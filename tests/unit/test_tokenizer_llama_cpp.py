@@ -1,0 +1,85 @@
+"""Every pre-tokenizer name and every scheme gives the ids of llama.cpp."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import gguf
+import numpy as np
+import pytest
+
+import tiny_vocabularies as tiny
+from rowsplit.text.pretokenizers import PRE_TOKENIZERS
+from rowsplit.text.tokenizer import Tokenizer
+
+TEXT = tiny.varied_text()
+MARKERS = {"controls": ["<|user|>", "<|endoftext|>"], "added": ["<think>", "k>>", "<think>>>>"]}
+MARKED_TEXT = "a<|user|> \n b <think> c<think>>d<think>>>><|endoftext|> e</s> f<unk> <|user|><|user|>\n"
+
+
+@pytest.fixture(scope="module")
+def llama_tokenize():
+    if not (program := shutil.which("llama-tokenize")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("llama-tokenize is not on PATH")
+    return program
+
+
+def write_gguf(path, metadata):
+    writer = gguf.GGUFWriter(path, "llama")
+    for key, value in metadata.items():
+        if isinstance(value, list | np.ndarray):
+            writer.add_array(key, value.tolist() if isinstance(value, np.ndarray) else value)
+        else:
+            {str: writer.add_string, bool: writer.add_bool, int: writer.add_uint32}[type(value)](key, value)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return path
+
+
+def assert_agree(program, path, text, special=False):
+    command = [program, "-m", path, "--stdin", "--ids", "--no-escape", "--log-disable"]
+    command += [] if special else ["--no-parse-special"]
+    theirs = json.loads(subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout)
+    tokenizer = Tokenizer.load(path)
+    ours = [tokenizer.bos_id] * tokenizer.add_bos + tokenizer.encode(text, special=special)
+    assert list(map(tokenizer.token_bytes, ours)) == list(map(tokenizer.token_bytes, theirs))
+    assert ours == theirs
+
+
+@pytest.mark.parametrize("name", PRE_TOKENIZERS)
+def test_pre_tokenizer(llama_tokenize, tmp_path, name):
+    assert_agree(llama_tokenize, write_gguf(tmp_path / "v.gguf", tiny.byte_level(name, TEXT)), TEXT)
+
+
+# Pixtral has Mistral's tokenizer, which some builds of llama.cpp take for Llama 3's.
+ALIASES = [alias for pre in PRE_TOKENIZERS.values() for alias in pre.aliases if alias != "pixtral"]
+
+
+@pytest.mark.parametrize("alias", ALIASES)
+def test_alias(llama_tokenize, tmp_path, alias):
+    text = TEXT[:500]
+    assert_agree(llama_tokenize, write_gguf(tmp_path / "v.gguf", tiny.byte_level(alias, text)), text)
+
+
+@pytest.mark.parametrize(
+    ("build", "name"),
+    [
+        (lambda text, **keys: tiny.byte_level("qwen2", text[:500], **keys), "qwen"),
+        (tiny.sentencepiece, "llama"),
+        (tiny.sentencepiece, "Phi-3 mini"),
+        (lambda text, **keys: tiny.sentencepiece(text, add_space_prefix=False, **keys), "gemma 3"),
+        (tiny.gemma4, "gemma 4"),
+    ],
+)
+def test_scheme_with_markers(llama_tokenize, tmp_path, build, name):
+    path = write_gguf(tmp_path / "v.gguf", build(TEXT, **MARKERS) | {"general.name": name})
+    text = MARKED_TEXT + TEXT + "a\n\n\n\n\nb\n\n\n\n\n\n"
+    assert_agree(llama_tokenize, path, text)
+    assert_agree(llama_tokenize, path, f"{text}<s> g", special=True)
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "phi-3"])
+def test_published_vocabulary(llama_tokenize, name):
+    assert_agree(llama_tokenize, tiny.conformance_folder("tokenizers") / f"{name}.gguf", TEXT)
