@@ -7,7 +7,7 @@ the only importer of huggingface_hub, which is slow to import, so import it only
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import constants, errors
@@ -77,7 +77,7 @@ def downloaded_snapshots(name: str) -> Iterator[tuple[Path, list[str]]]:
             continue
         for snapshot in snapshots:
             files = (path for path in snapshot.rglob("*") if kept.is_file(path))
-            yield snapshot, [str(PurePosixPath(path.relative_to(snapshot))) for path in files]
+            yield snapshot, [path.relative_to(snapshot).as_posix() for path in files]
 
 
 def _caches() -> list[Path]:
@@ -120,7 +120,8 @@ class _RemoteFile:
                     self._start = bytearray()
                 for chunk in response.iter_bytes():
                     self._start += chunk
-                    if len(self._start) >= end_bytes + (response.status_code == 206):
+                    # Not at equality, as a range read to its end leaves the connection fit for reuse.
+                    if len(self._start) > end_bytes:
                         break
             size_bytes = int(stated) if stated else huggingface_hub.get_hf_file_metadata(self._url).size
         if size_bytes is None or len(self._start) < min(end_bytes, size_bytes):

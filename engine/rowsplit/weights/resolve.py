@@ -9,7 +9,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from rowsplit.errors import InputError
 from rowsplit.weights import choice, kept
@@ -35,6 +35,13 @@ class _HubName:
         return f"{self.repo}:{self.tag}" if self.tag else self.repo
 
 
+class _Copy(NamedTuple):
+    paths: list[Path]
+    """A GGUF model's shards, or a checkpoint's folder."""
+    settled: bool = True
+    """False for a stand-in, where the hub might have led to other files had it answered."""
+
+
 def resolve_model(model: str | os.PathLike[str]) -> Path:
     """The GGUF file, downloaded and converted as needed, of a file, a folder, `org/repo` or `org/repo:QUANT`.
 
@@ -45,17 +52,18 @@ def resolve_model(model: str | os.PathLike[str]) -> Path:
         return _converted(found) if found.is_dir() else found
     if path := kept.recall(str(found)):
         return path
-    paths = _download(found)
+    paths, settled = _download(found)
     if paths[0].is_dir():
         paths = [_converted(paths[0])]
-    kept.remember(str(found), paths)
+    if settled:
+        kept.remember(str(found), paths)
     return paths[0]
 
 
 def resolve_source(model: str | os.PathLike[str]) -> Path:
     """Like `resolve_model`, but a checkpoint is left as its folder."""
     found = _locate(model)
-    return found if isinstance(found, Path) else _download(found)[0]
+    return found if isinstance(found, Path) else _download(found).paths[0]
 
 
 def resolve_header(model: str | os.PathLike[str]) -> Header:
@@ -67,9 +75,9 @@ def resolve_header(model: str | os.PathLike[str]) -> Header:
     found = _locate(model)
     if isinstance(found, _HubName):
         source = kept.recall(str(found)) or _look_up(found)
-        if not isinstance(source, Path | list):
+        if not isinstance(source, Path | _Copy):
             return _remote_header(source, found.tag)
-        found = source if isinstance(source, Path) else source[0]
+        found = source if isinstance(source, Path) else source.paths[0]
     if not found.is_dir():
         return read_header(found)
     checkpoint = Checkpoint(LocalStore(), found)
@@ -124,7 +132,7 @@ def _converted(folder: Path) -> Path:
     return kept.keep_conversion(folder, files, lambda target: convert_model(folder, target))
 
 
-def _look_up(name: _HubName) -> "list[Path] | Repository":
+def _look_up(name: _HubName) -> "_Copy | Repository":
     """A downloaded copy where the hub is not needed or gives no answer; otherwise the hub's listing."""
     from rowsplit.weights import hub
 
@@ -133,33 +141,28 @@ def _look_up(name: _HubName) -> "list[Path] | Repository":
     for snapshot, files in snapshots if name.tag else ():
         with suppress(InputError):
             exact = choice.named_exactly(choice.gguf_models(files), name.tag or "")
-            return [snapshot / file for file in choice.choose(name.repo, exact, name.tag).files]
+            return _Copy([snapshot / file for file in choice.choose(name.repo, exact, name.tag).files])
     try:
         return hub.list_repository(name.repo)
     except hub.HubUnavailable:
         for snapshot, files in snapshots:
             with suppress(InputError):
                 if _wants_checkpoint(files, name.tag) and Checkpoint(LocalStore(), snapshot).files():
-                    return [snapshot]
+                    return _Copy([snapshot], settled=False)
                 model = choice.choose(name.repo, choice.gguf_models(files), name.tag)
-                return [snapshot / file for file in model.files]
+                return _Copy([snapshot / file for file in model.files], settled=False)
         raise
 
 
-def _download(name: _HubName) -> list[Path]:
-    """A GGUF model's shards, or a checkpoint's folder."""
+def _download(name: _HubName) -> _Copy:
     repo = _look_up(name)
-    if isinstance(repo, list):
+    if isinstance(repo, _Copy):
         return repo
-    if not _wants_checkpoint(repo.files, name.tag):
-        return repo.download(choice.choose(repo.name, choice.gguf_models(repo.files), name.tag).files)
-    from rowsplit.weights.checkpoint.model import draft_model
-
-    checkpoint = Checkpoint(repo, Path(repo.name))
-    files = checkpoint.files()
-    # Refuse what cannot be converted from its headers, before gigabytes are spent on it.
-    draft_model(checkpoint)
-    return [repo.download(files)[0].parent]
+    # Whatever the headers show to be of no use is refused here, before gigabytes are spent on it.
+    _remote_header(repo, name.tag)
+    if _wants_checkpoint(repo.files, name.tag):
+        return _Copy([repo.download(Checkpoint(repo, Path(repo.name)).files())[0].parent])
+    return _Copy(repo.download(choice.choose(repo.name, choice.gguf_models(repo.files), name.tag).files))
 
 
 def _remote_header(repo: "Repository", tag: str | None) -> Header:

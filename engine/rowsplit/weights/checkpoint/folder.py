@@ -62,7 +62,7 @@ class Checkpoint:
         return _json_object(self.path(name), content)
 
     def files(self) -> list[str]:
-        """Every file that conversion reads."""
+        """Every file that conversion reads. Raises if the weights or config.json are not all there."""
         return [self._names[name] for name in _SIDE_FILES if name in self._names] + self._weight_files()
 
     def tensors(self) -> dict[str, TensorInfo]:

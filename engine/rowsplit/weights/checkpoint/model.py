@@ -15,8 +15,9 @@ from rowsplit.weights.writer import Draft
 
 
 def draft_model(checkpoint: Checkpoint) -> Draft:
+    checkpoint.files()  # What is absent explains more than the settings of what is there.
     config = Config(checkpoint.path("config.json"), checkpoint.settings("config.json"))
-    family = find_family(config)
+    family = _find_family(config)
     tensors = {name.removeprefix("model."): info for name, info in checkpoint.tensors().items()}
     hyperparameters = family.hyperparameters(config)
     recipes = _recipes(config, family, hyperparameters, tensors)
@@ -29,7 +30,7 @@ def draft_model(checkpoint: Checkpoint) -> Draft:
     return Draft(metadata, recipes)
 
 
-def find_family(config: Config) -> Family:
+def _find_family(config: Config) -> Family:
     if config.get("quantization_config"):
         raise InputError(
             f"{config.path.parent} is quantized for another engine; "
