@@ -6,6 +6,7 @@
 #define SEQUENCE 0
 #define STATUS 1
 #define WAITING_FOR 2
+#define WAITED_NS 4
 #define ABORTED 2
 #define SPINS_PER_CHECK 256
 
@@ -24,6 +25,12 @@ INLINE uint load_acquire(__global uint *at) {
   return value;
 }
 INLINE void give_way(void) {}
+INLINE ulong now_ns(void) {
+  ulong time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+INLINE void add_to(__global ulong *at, ulong more) { asm volatile("red.global.add.u64 [%0], %1;" ::"l"(at), "l"(more)); }
 #else
 INLINE void store_release(__global uint *at, uint value) { __atomic_store_n(at, value, __ATOMIC_RELEASE); }
 INLINE uint load_acquire(__global uint *at) { return __atomic_load_n(at, __ATOMIC_ACQUIRE); }
@@ -34,6 +41,15 @@ INLINE void give_way(void) {
   __asm__ volatile("syscall" : "+a"(call) : : "rcx", "r11", "memory");
 #endif
 }
+INLINE ulong now_ns(void) {
+  long time[2] = {0, 0};
+#if X86_LINUX
+  long call = 228;  // clock_gettime(CLOCK_MONOTONIC)
+  __asm__ volatile("syscall" : "+a"(call) : "D"(1L), "S"(time) : "rcx", "r11", "memory");
+#endif
+  return time[0] * 1000000000 + time[1];
+}
+INLINE void add_to(__global ulong *at, ulong more) { *at += more; }
 #endif
 
 // Work-item i waits for rank i, if its bit is set. `fences` is `board`, or a copy nearer to the device.
@@ -44,7 +60,8 @@ KERNEL fence(__global uint *fences, __global uint *board, __global const uint *b
   launch_next();
   await_previous();
   if (local_id() == 0) store_release(fences + (1 + rank) * LINE_WORDS + SEQUENCE, sequence);
-  for (int peer = local_id(); peers >> peer != 0 && peer < 63; peer += GROUP_SIZE) {
+  const ulong began = now_ns();
+  for (int peer = local_id(); peer < 63 && peers >> peer != 0; peer += GROUP_SIZE) {
     if (!(peers >> peer & 1)) continue;
     __global uint *theirs = fences + (1 + peer) * LINE_WORDS + SEQUENCE;
     for (uint spins = 1; (int)(load_acquire(theirs) - sequence) < 0; spins++) {
@@ -52,11 +69,13 @@ KERNEL fence(__global uint *fences, __global uint *board, __global const uint *b
       if (*(volatile __global uint *)board) {
         board[(1 + rank) * LINE_WORDS + WAITING_FOR] = peer;
         store_release(board + (1 + rank) * LINE_WORDS + STATUS, ABORTED);
-        return;
+        break;
       }
       give_way();
     }
   }
+  group_barrier();
+  if (local_id() == 0) add_to((__global ulong *)(fences + (1 + rank) * LINE_WORDS + WAITED_NS), now_ns() - began);
 }
 
 // Copies 16-byte units start..stop of each row. Group (i, row) takes every group_count(0)-th run of them.

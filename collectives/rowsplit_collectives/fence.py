@@ -20,7 +20,7 @@ LINE_WORDS = 32
 BOARD_BYTES = (1 + MAX_RANKS) * LINE_WORDS * 4
 
 _ABORT = 0
-_SEQUENCE, _STATUS, _WAITING_FOR = range(3)
+_SEQUENCE, _STATUS, _WAITING_FOR, _WAITED_NS = 0, 1, 2, 4
 _FUTEX = {"x86_64": 202, "aarch64": 98}.get(platform.machine()) if sys.platform == "linux" else None
 _FUTEX_WAIT, _FUTEX_WAKE = 0, 1
 _NAP_S = 0.02
@@ -45,6 +45,17 @@ def reached(sequence: int, wanted: int) -> bool:
     return (sequence - wanted) & 0x8000_0000 == 0
 
 
+def blank_board(sequence: int) -> bytes:
+    """A board on which every rank is at `sequence`."""
+    return bytes(4 * LINE_WORDS) + (sequence & 0xFFFF_FFFF).to_bytes(4 * LINE_WORDS, "little") * MAX_RANKS
+
+
+def waited_seconds(board: bytes | mmap.mmap, rank: int) -> float:
+    """How long a rank's kernels have spun at fences."""
+    at = 4 * _word(rank, _WAITED_NS)
+    return int.from_bytes(board[at : at + 8], "little") / 1e9
+
+
 class Board:
     """Every rank's fence, in shared memory. A rank writes only its own line."""
 
@@ -60,9 +71,7 @@ class Board:
 
     def reset(self, sequence: int = 0) -> None:
         """Start afresh; only while no rank is running."""
-        self.memory[:] = bytes(BOARD_BYTES)
-        for rank in range(MAX_RANKS):
-            self._words[_word(rank, _SEQUENCE)] = sequence
+        self.memory[:] = blank_board(sequence)
 
     def sequence(self, rank: int) -> int:
         return self._words[_word(rank, _SEQUENCE)]

@@ -80,11 +80,12 @@ def schedule(exchanges: Sequence[Exchange]) -> Schedule:
         fences += 1
         return {rank: Fence(fences, tuple(peer for peer in members if peer != rank)) for rank in members}
 
+    in_place = {exchange.batch: exchange.members for exchange in exchanges if exchange.in_place}
     for exchange in exchanges:
         members = exchange.members
+        if exchange.batch in in_place:
+            openings[exchange.batch] = barrier(in_place.pop(exchange.batch))
         if exchange.in_place:
-            if exchange.batch not in openings:
-                openings[exchange.batch] = barrier(members)
             planned.append({rank: [fence] for rank, fence in barrier(members).items()})
             continue
 

@@ -1,5 +1,6 @@
 """The `staged` transport: the host copies the dirty ranges through shared memory, and its waits sleep."""
 
+import time
 from collections.abc import Sequence
 from typing import Generic, Protocol, TypeVar
 
@@ -26,6 +27,7 @@ class Copier(Protocol[Buffer]):
 class Staged(Generic[Buffer]):
     def __init__(self, rank: int, board: Board, slots: Sequence[memoryview], queue: Copier[Buffer]) -> None:
         self._rank, self._board, self._slots, self._queue = rank, board, slots, queue
+        self.waited_seconds = 0.0
 
     def run(self, actions: Sequence[Action], buffer: Buffer, rows: int, base: int, deadline: float) -> None:
         """Do this rank's part of one exchange. Its last copies may still be queued on return."""
@@ -33,7 +35,9 @@ class Staged(Generic[Buffer]):
             if isinstance(action, Fence):
                 self._queue.finish()
                 self._board.publish(self._rank, base + action.index)
+                began = time.monotonic()
                 self._board.wait(self._rank, action.peers, base + action.index, deadline)
+                self.waited_seconds += time.monotonic() - began
             else:
                 copy = self._queue.read_rows if isinstance(action, Put) else self._queue.write_rows
                 copy(buffer, self._slots[action.slot], action.start, action.stop, action.pitch_bytes, rows)

@@ -1,0 +1,198 @@
+"""The CUDA driver. An op batch is a graph, and each slice of a GPU is a green context with its own SMs."""
+
+import ctypes
+import struct
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from rowsplit.device import Device
+from rowsplit.drivers import nvrtc
+from rowsplit.drivers.cuda_calls import Ring, call
+from rowsplit.drivers.protocol import Bytes, Memory
+from rowsplit.drivers.source import BinaryCache, build_all, module_of, source_of
+from rowsplit.program import Kernel, Launch
+
+_ALIGNMENT_BYTES = 256
+
+
+class Driver:
+    def __init__(self, device: Device, slices: int, cache: Path) -> None:
+        call(cu.cuInit, 0)
+        handle = call(cu.cuDeviceGet, device.address[0])
+        primary = call(cu.cuDevicePrimaryCtxRetain, handle)
+        call(cu.cuCtxSetCurrent, primary)
+        self._sm, self._cache = device.sm, BinaryCache(cache)
+        self.binaries: dict[Kernel, bytes] = {}
+        self.overlaps = False
+        """Whether the kernels let the next one start before they end."""
+        self.registered: dict[int, Any] = {}
+        contexts = [primary] if slices == 1 else _green_contexts(handle, slices, device.units)
+        self.queues = [Queue(self, context) for context in contexts]
+
+    def compile(
+        self, kernels: Iterable[Kernel], device: Device, progress: Callable[[int, int], None]
+    ) -> None:
+        options, version = nvrtc.options_for(self._sm), nvrtc.version()
+
+        def build(module: Kernel) -> bytes:
+            source = source_of(module, device)
+            binary = self._cache.read(source, *options, version)
+            if binary is None:
+                binary, _ = nvrtc.compile_source(source, options, module.files[-1])
+                self._cache.write(binary, source, *options, version)
+            return binary
+
+        self.binaries, self.overlaps = build_all(kernels, build, progress), device.sm >= 90
+
+
+def _green_contexts(handle: Any, slices: int, units_each: int) -> list[Any]:
+    everything = call(cu.cuDeviceGetDevResource, handle, cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
+    # No kernel uses clusters, so slices need not follow the chip's own grouping, which would strand SMs.
+    finely = 1
+    parts, count, _ = call(cu.cuDevSmResourceSplitByCount, slices, everything, finely, units_each)
+    contexts = []
+    for number in range(slices):
+        description = call(cu.cuDevResourceGenerateDesc, [parts[number % count]], 1)
+        flags = cu.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
+        contexts.append(call(cu.cuCtxFromGreenCtx, call(cu.cuGreenCtxCreate, description, handle, flags)))
+    return contexts
+
+
+class Queue:
+    def __init__(self, driver: Driver, context: Any) -> None:
+        self._driver, self._context = driver, context
+        self.attach()
+        self._stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self._ring = Ring(self._stream)
+        self._functions: dict[tuple[bytes, str], Any] = {}
+        self._undo: list[tuple[Callable[..., Any], Any]] = []
+
+    def attach(self) -> None:
+        call(cu.cuCtxSetCurrent, self._context)
+
+    def allocate(self, sizes: Mapping[str, int]) -> dict[str, Memory]:
+        # One allocation, since each would be rounded up to 2 MiB.
+        padded = [-(-size // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for size in sizes.values()]
+        slab = call(cu.cuMemAlloc, max(sum(padded), 1))
+        self._undo.append((cu.cuMemFree, slab))
+        return dict(zip(sizes, accumulate(padded, initial=int(slab)), strict=False))
+
+    def share(self, host: memoryview) -> Memory:
+        address, registered = _address(host), self._driver.registered
+        if address not in registered:
+            flags = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
+            call(cu.cuMemHostRegister, address, len(host), flags)
+            registered[address] = self
+        return int(call(cu.cuMemHostGetDevicePointer, address, 0))
+
+    def window(self, memory: Memory, offset_bytes: int, size_bytes: int) -> Memory:
+        return memory + offset_bytes
+
+    def release(self) -> None:
+        self.finish()
+        while self._undo:
+            call(*self._undo.pop())
+        for address in [address for address, queue in self._driver.registered.items() if queue is self]:
+            call(cu.cuMemHostUnregister, address)
+            del self._driver.registered[address]
+
+    def fill(self, memory: Memory, byte: int, size_bytes: int) -> None:
+        call(cu.cuMemsetD8Async, memory, byte, size_bytes, self._stream)
+
+    def write(self, memory: Memory, data: Bytes, offset_bytes: int = 0) -> None:
+        self._ring.write(memory + offset_bytes, data)
+
+    def read(self, memory: Memory, size_bytes: int) -> Callable[[], Bytes]:
+        return self._ring.read(memory, size_bytes)
+
+    def mark(self) -> Callable[[], Bytes]:
+        return self._ring.read(0, 0)
+
+    def read_rows(
+        self, buffer: Memory, host: memoryview, start: int, stop: int, pitch_bytes: int, rows: int
+    ) -> None:
+        self._copy_rows(_address(host) + start, buffer + start, stop - start, pitch_bytes, rows)
+
+    def write_rows(
+        self, buffer: Memory, host: memoryview, start: int, stop: int, pitch_bytes: int, rows: int
+    ) -> None:
+        self._copy_rows(buffer + start, _address(host) + start, stop - start, pitch_bytes, rows)
+
+    def finish(self) -> None:
+        call(cu.cuStreamSynchronize, self._stream)
+
+    def record(self, launches: Sequence[Launch], buffers: Mapping[str, Memory]) -> Callable[[], None]:
+        functions = [self._function(launch.kernel) for launch in launches]
+        call(cu.cuStreamBeginCapture, self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        for index, (launch, function) in enumerate(zip(launches, functions, strict=True)):
+            self._launch(launch, function, buffers, overlap=index > 0 and self._driver.overlaps)
+        graph = call(cu.cuStreamEndCapture, self._stream)
+        executable = call(cu.cuGraphInstantiate, graph, 0)
+        call(cu.cuGraphDestroy, graph)
+        self._undo.append((cu.cuGraphExecDestroy, executable))
+        return lambda: call(cu.cuGraphLaunch, executable, self._stream)
+
+    def profile(self, launches: Sequence[Launch], buffers: Mapping[str, Memory]) -> list[tuple[float, float]]:
+        functions = [self._function(launch.kernel) for launch in launches]
+        events = [call(cu.cuEventCreate, 0) for _ in range(len(launches) + 1)]
+        # As a graph, or the gaps between kernels would be the host's.
+        external = cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
+        call(cu.cuStreamBeginCapture, self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        call(cu.cuEventRecordWithFlags, events[0], self._stream, external)
+        for launch, function, event in zip(launches, functions, events[1:], strict=True):
+            self._launch(launch, function, buffers, overlap=False)
+            call(cu.cuEventRecordWithFlags, event, self._stream, external)
+        graph = call(cu.cuStreamEndCapture, self._stream)
+        executable = call(cu.cuGraphInstantiate, graph, 0)
+        call(cu.cuGraphLaunch, executable, self._stream)
+        self.finish()
+        times = [call(cu.cuEventElapsedTime, events[0], event) / 1e3 for event in events]
+        call(cu.cuGraphExecDestroy, executable)
+        call(cu.cuGraphDestroy, graph)
+        for event in events:
+            call(cu.cuEventDestroy, event)
+        return list(pairwise(times))
+
+    def _function(self, kernel: Kernel) -> Any:
+        key = self._driver.binaries[module_of(kernel)], kernel.entry
+        if key not in self._functions:
+            function = call(cu.cuModuleGetFunction, call(cu.cuModuleLoadData, key[0]), kernel.entry.encode())
+            self._functions[key] = function
+        attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        if kernel.large_local_bytes > 32 << 10:
+            call(cu.cuFuncSetAttribute, self._functions[key], attribute, kernel.large_local_bytes)
+        return self._functions[key]
+
+    def _launch(self, launch: Launch, function: Any, buffers: Mapping[str, Memory], *, overlap: bool) -> None:
+        layout = "".join("f4x" if isinstance(argument, float) else "q" for argument in launch.arguments)
+        values = [buffers[a] if isinstance(a, str) else 0 if a is None else a for a in launch.arguments]
+        packed = ctypes.create_string_buffer(struct.pack("<" + layout, *values))
+        first = ctypes.addressof(packed)
+        pointers = (ctypes.c_void_p * len(values))(*range(first, first + 8 * len(values), 8))
+
+        config = cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = launch.groups
+        config.blockDimX, config.blockDimY, config.blockDimZ = launch.kernel.group_size, 1, 1
+        config.sharedMemBytes, config.hStream = launch.kernel.large_local_bytes, self._stream
+        if overlap:
+            attribute = cu.CUlaunchAttribute()
+            attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [attribute], 1
+        call(cu.cuLaunchKernelEx, config, function, ctypes.addressof(pointers), 0)
+
+    def _copy_rows(self, to: int, source: int, width_bytes: int, pitch_bytes: int, rows: int) -> None:
+        copy = cu.CUDA_MEMCPY2D()
+        copy.srcMemoryType = copy.dstMemoryType = cu.CUmemorytype.CU_MEMORYTYPE_UNIFIED
+        copy.srcDevice, copy.dstDevice = source, to
+        copy.srcPitch = copy.dstPitch = pitch_bytes
+        copy.WidthInBytes, copy.Height = width_bytes, rows
+        call(cu.cuMemcpy2DAsync, copy, self._stream)
+
+
+def _address(host: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(host))

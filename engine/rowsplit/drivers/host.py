@@ -1,0 +1,57 @@
+"""What the operating system says of this machine's CPU and memory."""
+
+import os
+import platform
+import sys
+from pathlib import Path
+
+
+def usable_cores() -> list[int]:
+    """One logical CPU of each core that this process may run on; a second thread adds no bandwidth."""
+    allowed = sorted(
+        os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    )
+    siblings = {
+        cpu: _read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in allowed
+    }
+    cores = sorted({siblings[cpu] or cpu: cpu for cpu in reversed(allowed)}.values())
+    quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
+    return cores[: max(1, int(quota) // int(period))] if quota.isdigit() else cores
+
+
+def memory_bytes() -> int:
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    group = _read("/proc/self/cgroup").rpartition("::")[2]
+    folders = [Path("/sys/fs/cgroup" + group), *Path("/sys/fs/cgroup" + group).parents]
+    limits = [_read(folder / "memory.max") for folder in folders]
+    limits.append(_read("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+    return min([total, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def cpu_label() -> str:
+    return _cpu_info().get("model name") or platform.processor() or platform.machine()
+
+
+def cpu_features() -> tuple[str, ...]:
+    """What kernels may use where the runtime is built on Clang."""
+    flags = set(_cpu_info().get("flags", "").split())
+    found = ["clang"]
+    if platform.machine() == "x86_64" and sys.platform == "linux":
+        found.append("x86_linux")
+    if {"avx2", "fma", "f16c"} <= flags:
+        found.append("avx2")
+        if {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"} <= flags:
+            found.append("avx512vnni")
+    return tuple(found)
+
+
+def _cpu_info() -> dict[str, str]:
+    lines = _read("/proc/cpuinfo").partition("\n\n")[0].splitlines()
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+
+
+def _read(path: str | Path) -> str:
+    try:
+        return Path(path).read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,220 @@
+"""The OpenCL driver. An op batch is a list of kernels whose arguments are bound once."""
+
+import ctypes
+import struct
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from rowsplit.device import Device
+from rowsplit.drivers.protocol import Bytes, Memory
+from rowsplit.drivers.source import BinaryCache, build_all, module_of, source_of
+from rowsplit.errors import DeviceError
+from rowsplit.program import Kernel, Launch
+
+_Sizes = ctypes.c_size_t * 3
+_MOST_PENDING_BYTES = 64 << 20
+
+
+class Driver:
+    def __init__(self, device: Device, slices: int, cache: Path) -> None:
+        warnings.simplefilter("ignore", cl.CompilerWarning)
+        platform, number = device.address
+        self.device = cl.get_platforms()[platform].get_devices()[number]
+        self.context = cl.Context([self.device])
+        self.programs: dict[Kernel, Any] = {}
+        self._built: dict[tuple[str, str], Any] = {}
+        self._cache = BinaryCache(cache)
+        self.queues = [Queue(self) for _ in range(slices)]
+
+    def compile(
+        self, kernels: Iterable[Kernel], device: Device, progress: Callable[[int, int], None]
+    ) -> None:
+        self.programs = build_all(kernels, lambda module: self._build(module, device), progress)
+
+    def _build(self, module: Kernel, device: Device) -> Any:
+        source, options = source_of(module, device), "-cl-std=CL1.2"
+        if device.sm:
+            options += (
+                f" -cl-nv-maxrregcount={min(255, 65536 // (module.group_size * module.resident_groups))}"
+            )
+        if (source, options) in self._built:
+            return self._built[source, options]
+        key = (source, options, device.label, device.runtime)
+        program = self._from_binary(self._cache.read(*key), options)
+        if program is None:
+            # pyopencl's own Program would add a second cache, and generate Python code for every kernel.
+            program = cl._cl._Program(self.context, source)
+            try:
+                program._build(options=options.encode(), devices=None)
+            except cl.Error as error:
+                log = program.get_build_info(self.device, cl.program_build_info.LOG)
+                raise DeviceError(f"could not compile {module.files[-1]}: {log.strip() or error}") from None
+            # PoCL keeps its own cache, and would compile each kernel a second time to make a binary.
+            if "clang" not in device.features:
+                self._cache.write(bytes(program.get_info(cl.program_info.BINARIES)[0]), *key)
+        self._built[source, options] = program
+        return program
+
+    def _from_binary(self, binary: bytes | None, options: str) -> Any:
+        if binary is None:
+            return None
+        try:
+            program = cl._cl._Program(self.context, [self.device], [binary])
+            program._build(options=options.encode(), devices=None)
+        except cl.Error:
+            return None
+        return program
+
+
+class Queue:
+    def __init__(self, driver: Driver) -> None:
+        self._driver, self._context = driver, driver.context
+        self._queue = cl.CommandQueue(driver.context)
+        # pyopencl waits for a copy when its event is dropped, so events are kept until they are done.
+        self._pending: deque[tuple[cl.Event, int]] = deque()
+        self._pending_bytes = 0
+        # Called directly, a launch makes no event and lets go of the interpreter, which a kernel that
+        # runs in the caller's thread would otherwise hold for as long as it spins.
+        self._library = ctypes.CDLL(cl._cl.__file__)
+
+    def attach(self) -> None:
+        """Any thread may use an OpenCL queue."""
+
+    def allocate(self, sizes: Mapping[str, int]) -> dict[str, Memory]:
+        return {name: cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size) for name, size in sizes.items()}
+
+    def share(self, host: memoryview) -> Memory:
+        return cl.Buffer(self._context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=host)
+
+    def window(self, memory: Memory, offset_bytes: int, size_bytes: int) -> Memory:
+        return memory.get_sub_region(offset_bytes, size_bytes)
+
+    def release(self) -> None:
+        self.finish()
+
+    def fill(self, memory: Memory, byte: int, size_bytes: int) -> None:
+        pattern = np.full(64 if size_bytes % 64 == 0 else 1, byte, np.uint8)
+        cl.enqueue_fill_buffer(self._queue, memory, pattern, 0, size_bytes)
+
+    def write(self, memory: Memory, data: Bytes, offset_bytes: int = 0) -> None:
+        event = cl._cl._enqueue_write_buffer(self._queue, memory, data, offset_bytes, None, False)
+        self._keep(event, len(data))
+
+    def read(self, memory: Memory, size_bytes: int) -> Callable[[], Bytes]:
+        data = bytearray(size_bytes)
+        event = cl._cl._enqueue_read_buffer(self._queue, memory, data, 0, None, False)
+        self._queue.flush()
+
+        def result() -> Bytes:
+            event.wait()
+            return data
+
+        return result
+
+    def mark(self) -> Callable[[], Bytes]:
+        event = cl.enqueue_marker(self._queue)
+        self._queue.flush()
+
+        def result() -> Bytes:
+            event.wait()
+            return b""
+
+        return result
+
+    def read_rows(
+        self, buffer: Memory, host: memoryview, start: int, stop: int, pitch_bytes: int, rows: int
+    ) -> None:
+        self._copy_rows(host, buffer, start, stop, pitch_bytes, rows)
+
+    def write_rows(
+        self, buffer: Memory, host: memoryview, start: int, stop: int, pitch_bytes: int, rows: int
+    ) -> None:
+        self._copy_rows(buffer, host, start, stop, pitch_bytes, rows)
+
+    def finish(self) -> None:
+        self._queue.finish()
+        self._pending.clear()
+        self._pending_bytes = 0
+
+    def record(self, launches: Sequence[Launch], buffers: Mapping[str, Memory]) -> Callable[[], None]:
+        kernels = [self._bound(launch, buffers) for launch in launches]
+        queue, enqueue = ctypes.c_void_p(self._queue.int_ptr), self._library.clEnqueueNDRangeKernel
+        calls = [
+            (
+                queue,
+                ctypes.c_void_p(kernel.int_ptr),
+                3,
+                None,
+                *(_Sizes(*s) for s in _sizes(launch)),
+                0,
+                None,
+                None,
+            )
+            for kernel, launch in zip(kernels, launches, strict=True)
+        ]
+
+        def replay() -> None:
+            for call in calls:
+                if status := enqueue(*call):
+                    at = calls.index(call)
+                    raise DeviceError(
+                        f"{kernels[at].function_name} for {launches[at].label} gave OpenCL error {status}"
+                    )
+
+        return replay
+
+    def profile(self, launches: Sequence[Launch], buffers: Mapping[str, Memory]) -> list[tuple[float, float]]:
+        self.finish()
+        queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+        kernels = [self._bound(launch, buffers) for launch in launches]
+        events = [
+            cl.enqueue_nd_range_kernel(queue, kernel, *_sizes(launch))
+            for kernel, launch in zip(kernels, launches, strict=True)
+        ]
+        queue.finish()
+        origin = events[0].profile.start
+        return [
+            ((event.profile.start - origin) / 1e9, (event.profile.end - origin) / 1e9) for event in events
+        ]
+
+    def _bound(self, launch: Launch, buffers: Mapping[str, Memory]) -> Any:
+        kernel = cl._cl.Kernel(self._driver.programs[module_of(launch.kernel)], launch.kernel.entry)
+        for index, argument in enumerate(launch.arguments):
+            if isinstance(argument, int | float):
+                kernel.set_arg(index, struct.pack("<i" if isinstance(argument, int) else "<f", argument))
+            else:
+                kernel.set_arg(index, None if argument is None else buffers[argument])
+        return kernel
+
+    def _copy_rows(self, to: Any, source: Any, start: int, stop: int, pitch_bytes: int, rows: int) -> None:
+        event = cl.enqueue_copy(
+            self._queue,
+            to,
+            source,
+            buffer_origin=(start, 0),
+            host_origin=(start, 0),
+            region=(stop - start, rows),
+            buffer_pitches=(pitch_bytes,),
+            host_pitches=(pitch_bytes,),
+            is_blocking=False,
+        )
+        self._keep(event, 0)
+
+    def _keep(self, event: cl.Event, size_bytes: int) -> None:
+        self._pending.append((event, size_bytes))
+        self._pending_bytes += size_bytes
+        while len(self._pending) > 32 or self._pending_bytes > _MOST_PENDING_BYTES:
+            oldest, size = self._pending.popleft()
+            oldest.wait()
+            self._pending_bytes -= size
+
+
+def _sizes(launch: Launch) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
+    x, y, z = launch.groups
+    return (x * launch.kernel.group_size, y, z), (launch.kernel.group_size, 1, 1)

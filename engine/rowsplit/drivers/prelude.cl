@@ -1,0 +1,72 @@
+// Comes before every kernel, and makes one source serve OpenCL C 1.2 and CUDA.
+//
+// The driver defines CUDA, NVIDIA (the compute capability, or 0), CLANG, AVX2, AVX512, X86_LINUX,
+// GROUP_SIZE, RESIDENT_GROUPS and LARGE_LOCAL_BYTES. Kernels that may run under CUDA use vector types
+// only for loads and stores. Contraction is off: a fused multiply-add is written as mul_add.
+
+#if CUDA
+typedef unsigned char uchar;
+typedef unsigned short ushort;
+typedef unsigned int uint;
+typedef unsigned long long ulong;
+#define __global
+#define __local
+#define KERNEL extern "C" __global__ void __launch_bounds__(GROUP_SIZE, RESIDENT_GROUPS)
+#define INLINE static __device__ __forceinline__
+#define LOCAL_ARRAY __shared__
+#define LARGE_LOCAL(name) extern __shared__ __align__(1024) uchar name[]
+#define local_id() ((int)threadIdx.x)
+#define group_id(axis) ((int)((axis) == 0 ? blockIdx.x : (axis) == 1 ? blockIdx.y : blockIdx.z))
+#define group_count(axis) ((int)((axis) == 0 ? gridDim.x : (axis) == 1 ? gridDim.y : gridDim.z))
+#define group_barrier() __syncthreads()
+#define atomic_add atomicAdd
+#define as_float(x) __uint_as_float(x)
+#define as_uint(x) __float_as_uint(x)
+#define mul_add fmaf
+#define larger fmaxf
+#define root sqrtf
+#define INFINITY __uint_as_float(0x7f800000u)
+#else
+#pragma OPENCL FP_CONTRACT OFF
+#define KERNEL __kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1))) void
+#define INLINE static inline __attribute__((always_inline))
+#define LOCAL_ARRAY __local
+#define LARGE_LOCAL(name) __local uchar name[LARGE_LOCAL_BYTES] __attribute__((aligned(128)))
+#define group_id(axis) ((int)get_group_id(axis))
+#define group_count(axis) ((int)get_num_groups(axis))
+#define make_float4(...) ((float4)(__VA_ARGS__))
+#define make_uint4(...) ((uint4)(__VA_ARGS__))
+#if GROUP_SIZE == 1
+#define local_id() 0
+#define group_barrier()
+#else
+#define local_id() ((int)get_local_id(0))
+#define group_barrier() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+#endif
+#if CLANG  // PoCL 3.0 calls its library where Clang's builtins would inline.
+#define mul_add __builtin_fmaf
+#define larger __builtin_fmaxf
+#define root __builtin_sqrtf
+#else
+#define mul_add fma
+#define larger fmax
+#define root sqrt
+#endif
+#endif
+
+#define UNROLLED _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+#define LEAST(a, b) ((a) < (b) ? (a) : (b))
+#define MOST(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define LOG2_E 1.44269504f
+
+// From sm_90 a kernel may start while the one before it still runs. Until await_previous() it may read
+// only weights and the step's tables, and write nothing; every group must call it before it ends.
+#if CUDA && NVIDIA >= 90
+INLINE void launch_next(void) { asm volatile("griddepcontrol.launch_dependents;"); }
+INLINE void await_previous(void) { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+#else
+#define launch_next()
+#define await_previous()
+#endif

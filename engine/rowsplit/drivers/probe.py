@@ -1,0 +1,105 @@
+"""Lists one driver's devices as JSON, or tries one out. It runs as a process of its own, since a broken
+runtime may abort whoever loads it: `python -m rowsplit.drivers.probe cuda | opencl | try PLATFORM DEVICE`.
+"""
+
+import json
+import sys
+from typing import Any
+
+
+def _cuda() -> list[dict[str, Any]]:
+    from cuda.bindings import driver as cu
+
+    from rowsplit.drivers import nvrtc
+    from rowsplit.drivers.cuda_calls import call
+
+    call(cu.cuInit, 0)
+    found = []
+    for ordinal in range(call(cu.cuDeviceGetCount)):
+        handle = call(cu.cuDeviceGet, ordinal)
+
+        def attribute(name: str, handle: Any = handle) -> int:
+            which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(call(cu.cuDeviceGetAttribute, which, handle))
+
+        memory_bytes = call(cu.cuDeviceTotalMem, handle)
+        found.append(
+            {
+                "kind": "gpu",
+                "label": call(cu.cuDeviceGetName, 256, handle).split(b"\0")[0].decode(),
+                "units": attribute("MULTIPROCESSOR_COUNT"),
+                "memory_bytes": memory_bytes,
+                "max_allocation_bytes": memory_bytes,
+                "local_bytes": attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+                "max_group_size": attribute("MAX_THREADS_PER_BLOCK"),
+                "sm": 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
+                "runtime": f"CUDA driver {call(cu.cuDriverGetVersion)}, {nvrtc.version()}",
+                "address": [ordinal],
+                "identity": f"{attribute('PCI_DOMAIN_ID')}:{attribute('PCI_BUS_ID')}",
+            }
+        )
+    return found
+
+
+def _opencl() -> list[dict[str, Any]]:
+    import pyopencl as cl
+
+    found = []
+    for platform_number, platform in enumerate(cl.get_platforms()):
+        try:
+            devices = platform.get_devices()
+        except cl.Error:
+            continue
+        for number, device in enumerate(devices):
+            fields = {
+                "kind": "cpu" if device.type & cl.device_type.CPU else "gpu",
+                "label": device.name.strip(),
+                "units": device.max_compute_units,
+                "memory_bytes": device.global_mem_size,
+                "max_allocation_bytes": device.max_mem_alloc_size,
+                "local_bytes": device.local_mem_size,
+                "max_group_size": device.max_work_group_size,
+                "runtime": f"{platform.name} {device.driver_version}",
+                "address": [platform_number, number],
+                "identity": _opencl_identity(device, number),
+            }
+            if "cl_nv_device_attribute_query" in device.extensions:
+                sm = 10 * device.compute_capability_major_nv + device.compute_capability_minor_nv
+                # The driver reports 48 KB, but a static array may be as large as the chip allows.
+                local_kib = {80: 163, 86: 99, 87: 163, 89: 99, 90: 200}.get(sm, 48)
+                fields |= {"sm": sm if sm >= 61 else 0, "local_bytes": local_kib << 10}
+            found.append(fields)
+    return found
+
+
+def _opencl_identity(device: Any, number: int) -> str:
+    """What is the same when two platforms list one device."""
+    if "cl_nv_device_attribute_query" in device.extensions:
+        return f"{device.pci_domain_id_nv}:{device.pci_bus_id_nv}"
+    if "cl_amd_device_attribute_query" in device.extensions:
+        return f"0:{device.topology_amd.bus}"
+    return f"{device.vendor_id}:{device.name}:{number}"
+
+
+def _try(platform: int, number: int) -> list[dict[str, Any]]:
+    import pyopencl as cl
+
+    context = cl.Context([cl.get_platforms()[platform].get_devices()[number]])
+    queue = cl.CommandQueue(context)
+    program = cl._cl._Program(context, "__kernel void mark(__global int *x) { x[get_global_id(0)] = 7; }")
+    program._build(options=b"", devices=None)
+    kernel, marks = cl._cl.Kernel(program, "mark"), bytearray(4)
+    buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE, 4)
+    kernel.set_arg(0, buffer)
+    cl.enqueue_nd_range_kernel(queue, kernel, (1,), (1,))
+    cl.enqueue_copy(queue, marks, buffer)
+    if marks[0] != 7:
+        raise SystemExit("a trial kernel gave a wrong result")
+    return []
+
+
+if __name__ == "__main__":
+    job, *address = sys.argv[1:]
+    print(
+        json.dumps(_cuda() if job == "cuda" else _opencl() if job == "opencl" else _try(*map(int, address)))
+    )

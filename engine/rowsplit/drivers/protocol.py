@@ -1,0 +1,84 @@
+"""What a session needs of a driver."""
+
+import importlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol, cast
+
+from rowsplit.device import Device
+from rowsplit.program import Kernel, Launch
+
+Memory = Any
+"""A driver's own handle to a buffer."""
+
+Bytes = bytes | bytearray | memoryview
+
+
+class Queue(Protocol):
+    """One ordered queue on a device or a slice of it. Calls return once the work is queued."""
+
+    def attach(self) -> None:
+        """Make it usable from the calling thread."""
+        ...
+
+    def allocate(self, sizes: Mapping[str, int]) -> dict[str, Memory]: ...
+
+    def share(self, host: memoryview) -> Memory:
+        """Page-aligned host memory as a buffer that kernels use in place."""
+        ...
+
+    def window(self, memory: Memory, offset_bytes: int, size_bytes: int) -> Memory: ...
+
+    def release(self) -> None:
+        """Free every buffer and recording."""
+        ...
+
+    def fill(self, memory: Memory, byte: int, size_bytes: int) -> None: ...
+
+    def write(self, memory: Memory, data: Bytes, offset_bytes: int = 0) -> None:
+        """The caller must not change `data` afterwards."""
+        ...
+
+    def read(self, memory: Memory, size_bytes: int) -> Callable[[], Bytes]:
+        """Queue a read. Calling the result, from any thread, waits for it and for all before it."""
+        ...
+
+    def mark(self) -> Callable[[], Bytes]:
+        """As `read`, of nothing."""
+        ...
+
+    def read_rows(
+        self, buffer: Memory, host: memoryview, start: int, stop: int, pitch_bytes: int, rows: int
+    ) -> None: ...
+
+    def write_rows(
+        self, buffer: Memory, host: memoryview, start: int, stop: int, pitch_bytes: int, rows: int
+    ) -> None: ...
+
+    def finish(self) -> None: ...
+
+    def record(self, launches: Sequence[Launch], buffers: Mapping[str, Memory]) -> Callable[[], None]:
+        """Bind the launches once. Each call of the result queues them all."""
+        ...
+
+    def profile(self, launches: Sequence[Launch], buffers: Mapping[str, Memory]) -> list[tuple[float, float]]:
+        """Run the launches, and give the seconds from the first one's start to each one's start and end."""
+        ...
+
+
+class Driver(Protocol):
+    @property
+    def queues(self) -> Sequence[Queue]: ...
+
+    def compile(
+        self, kernels: Iterable[Kernel], device: Device, progress: Callable[[int, int], None]
+    ) -> None:
+        """Build for `device`, which is the open one or the same with fewer abilities."""
+        ...
+
+
+def open_driver(device: Device, slices: int, cache: Path) -> Driver:
+    """A driver with a queue for each slice. Its library is imported only now."""
+    return cast(
+        Driver, importlib.import_module(f"rowsplit.drivers.{device.driver}").Driver(device, slices, cache)
+    )

@@ -1,0 +1,128 @@
+"""The reference driver: buffers are NumPy arrays, and a launch calls the op's reference on its slice."""
+
+import json
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rowsplit.device import Device
+from rowsplit.drivers.protocol import Bytes, Memory
+from rowsplit.ops.common.op import Call, Floats
+from rowsplit.ops.common.tables import Tables
+from rowsplit.ops.table import OPS
+from rowsplit.program import Kernel, Launch
+from rowsplit.weights.formats import FORMATS, dequantize
+
+
+class Driver:
+    def __init__(self, device: Device, slices: int, cache: Path) -> None:
+        self.queues = [Queue() for _ in range(slices)]
+
+    def compile(
+        self, kernels: Iterable[Kernel], device: Device, progress: Callable[[int, int], None]
+    ) -> None:
+        """References need no compiling."""
+
+
+class Queue:
+    """All work is done by the time that a call returns."""
+
+    def attach(self) -> None:
+        """Any thread may use it."""
+
+    def allocate(self, sizes: Mapping[str, int]) -> dict[str, Memory]:
+        return {name: np.empty(size, np.uint8) for name, size in sizes.items()}
+
+    def share(self, host: memoryview) -> Memory:
+        return np.frombuffer(host, np.uint8)
+
+    def window(self, memory: Memory, offset_bytes: int, size_bytes: int) -> Memory:
+        return memory[offset_bytes : offset_bytes + size_bytes]
+
+    def release(self) -> None:
+        """Arrays go with their last reference."""
+
+    def fill(self, memory: Memory, byte: int, size_bytes: int) -> None:
+        memory[:size_bytes] = byte
+
+    def write(self, memory: Memory, data: Bytes, offset_bytes: int = 0) -> None:
+        memory[offset_bytes : offset_bytes + len(data)] = np.frombuffer(data, np.uint8)
+
+    def read(self, memory: Memory, size_bytes: int) -> Callable[[], Bytes]:
+        data: bytes = memory[:size_bytes].tobytes()
+        return lambda: data
+
+    def mark(self) -> Callable[[], Bytes]:
+        return bytes
+
+    def read_rows(
+        self, buffer: Memory, host: memoryview, start: int, stop: int, pitch_bytes: int, rows: int
+    ) -> None:
+        _rows(self.share(host), pitch_bytes, rows)[:, start:stop] = _rows(buffer, pitch_bytes, rows)[
+            :, start:stop
+        ]
+
+    def write_rows(
+        self, buffer: Memory, host: memoryview, start: int, stop: int, pitch_bytes: int, rows: int
+    ) -> None:
+        _rows(buffer, pitch_bytes, rows)[:, start:stop] = _rows(self.share(host), pitch_bytes, rows)[
+            :, start:stop
+        ]
+
+    def finish(self) -> None:
+        """Nothing is ever pending."""
+
+    def record(self, launches: Sequence[Launch], buffers: Mapping[str, Memory]) -> Callable[[], None]:
+        def replay() -> None:
+            for launch in launches:
+                _run(launch, buffers)
+
+        return replay
+
+    def profile(self, launches: Sequence[Launch], buffers: Mapping[str, Memory]) -> list[tuple[float, float]]:
+        origin, times = time.perf_counter(), []
+        for launch in launches:
+            start = time.perf_counter() - origin
+            _run(launch, buffers)
+            times.append((start, time.perf_counter() - origin))
+        return times
+
+
+def _rows(array: Floats, pitch: int, rows: int) -> Floats:
+    return array[: rows * pitch].reshape(rows, pitch)
+
+
+def _run(launch: Launch, buffers: Mapping[str, Memory]) -> None:
+    call = json.loads(str(launch.kernel.defines[0][1]))
+    counts_name, count_at, *names = launch.arguments
+    counts, step, draws, out, *inputs = (buffers[str(name)] for name in (counts_name, *names))
+    counts = counts.view(np.int32)
+    if not counts[count_at]:
+        return
+    operands = [_operand(spec, data, counts) for spec, data in zip(call["inputs"], inputs, strict=True)]
+    tables = Tables(step.view(np.int32), draws.view(np.int32))
+    result = OPS[launch.kernel.entry].reference(Call(operands, call["attributes"], tables, call["first"]))
+    result = result.reshape(len(result), -1)
+    first = call["output"]["first"]
+    _rows(out.view(np.float32), call["output"]["pitch"], len(result))[:, first : first + result.shape[1]] = (
+        result
+    )
+
+
+def _operand(spec: Mapping[str, Any], data: Floats, counts: Floats) -> Floats:
+    shape = spec["shape"]
+    if spec["kind"] == "state":
+        return data.view(np.float16).reshape(shape[0], -1, *shape[1:])
+    if spec["kind"] == "matrix":
+        rows, columns = prod(shape[: spec["row_axes"]]), prod(shape[spec["row_axes"] :])
+        stored = _rows(data, FORMATS[spec["type"]].file_bytes(columns), rows)
+        return dequantize(stored, spec["type"]).astype(float).reshape(shape)
+    floats, part = data.view(np.float32), slice(spec["first"], spec["first"] + prod(shape))
+    if spec["kind"] == "vector":
+        return floats[part].astype(float).reshape(shape)
+    rows = len(floats) // spec["pitch"] if spec["count_at"] is None else counts[spec["count_at"]]
+    return _rows(floats, spec["pitch"], rows)[:, part].astype(float).reshape(rows, *shape)

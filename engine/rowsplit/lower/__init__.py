@@ -1,0 +1,1 @@
+"""From a plan to one Program per session: fusion, memory layout, exchanges and kernel choice. Pure."""

@@ -1,0 +1,61 @@
+"""Gives each activation a buffer, reusing one whose value is dead. The layout serves every bucket."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from rowsplit.lower.exchanges import moved
+from rowsplit.lower.fuse import Step, Unit
+from rowsplit.ops.common.site import pitch
+from rowsplit_partition.graph import Value
+
+
+@dataclass
+class Life:
+    first: int
+    last: int
+    section: str
+    lasting: bool = False
+    """It outlives its section, or the host reads or writes it, so its buffer is never shared."""
+
+
+@dataclass
+class Layout:
+    homes: dict[Value, str] = field(default_factory=dict)
+    sizes: dict[str, int] = field(default_factory=dict)
+
+
+def lives(
+    sessions: Iterable[Iterable[Step]], stacks: Mapping[Value, Value], *, by_fence: bool
+) -> dict[Value, Life]:
+    """When each activation is in use by any of the sessions.
+
+    Time is counted in steps; or, for memory that sessions share, in fences, since between two fences
+    they run in no order.
+    """
+    found: dict[Value, Life] = {}
+    for steps in sessions:
+        time = 0
+        for step in steps:
+            values = step.reads + step.writes if isinstance(step, Unit) else [moved(step, stacks)]
+            for value in values:
+                life = found.setdefault(value, Life(time, time, step.section))
+                life.first, life.last = min(life.first, time), max(life.last, time)
+                life.lasting |= life.section != step.section
+            time += not by_fence or not isinstance(step, Unit)
+    return found
+
+
+def lay_out(
+    found: Mapping[Value, Life], rows: Mapping[Value, int], lasting: Collection[Value], stem: str
+) -> Layout:
+    layout = Layout()
+    busy_until: dict[str, float] = {}
+    for value, life in sorted(found.items(), key=lambda item: item[1].first):
+        size = rows[value] * pitch(value) * 4
+        own = life.lasting or value in lasting
+        free = (name for name, end in busy_until.items() if end < life.first and layout.sizes[name] == size)
+        name = (None if own else next(free, None)) or f"{stem}{len(layout.sizes)}"
+        layout.homes[value], layout.sizes[name] = name, size
+        if not own:
+            busy_until[name] = life.last
+    return layout

@@ -1,0 +1,130 @@
+"""Lowers a plan to one Program per session. A Program's buffers are all that the session will allocate."""
+
+from collections.abc import Sequence
+
+from rowsplit.device import Device
+from rowsplit.lower.calls import reference_launch
+from rowsplit.lower.exchanges import Transport, carry_out, exchange, moved, slot_name
+from rowsplit.lower.fuse import Fuser, Step, Unit
+from rowsplit.lower.memory import Layout, lay_out, lives
+from rowsplit.ops.common.builder import BODY, SAMPLE
+from rowsplit.ops.common.site import Holdings, Site
+from rowsplit.ops.common.tables import DRAWS, STEP, table_bytes
+from rowsplit.ops.table import OPS
+from rowsplit.program import FENCES, Arena, Buffer, HostExchange, Launch, Program
+from rowsplit.step import Limits
+from rowsplit_collectives.fence import BOARD_BYTES
+from rowsplit_collectives.protocol import schedule
+from rowsplit_partition.graph import Kind, Value
+from rowsplit_partition.plan import Plan, Transfer
+
+_PAGE_BYTES = 4096
+
+
+def buckets(device: Device, most_rows: int) -> list[int]:
+    """The row counts that batches are recorded for. A CPU's kernels do no work for rows that are not there."""
+    if device.driver == "reference":
+        return [most_rows]
+    if device.kind == "cpu" or most_rows == 1:
+        return sorted({1, most_rows})
+    return [1, *(16 << doublings for doublings in range(((most_rows - 1) // 16).bit_length() + 1))]
+
+
+class Lowering:
+    def __init__(self, plan: Plan, devices: Sequence[Device], limits: Limits, transport: Transport) -> None:
+        self._plan, self._devices, self._limits, self._transport = plan, devices, limits, transport
+        fuser = Fuser(plan)
+        self._stacks = fuser.stacks
+        self._steps = [fuser.steps(rank, fused=d.driver != "reference") for rank, d in enumerate(devices)]
+        nodes = plan.graph.nodes
+        self._sections = {value: node.section for node in nodes[::-1] for value in node.inputs}
+        self._sections |= {node.output: node.section for node in nodes}
+        self._sections |= {stack: self._sections[value] for value, stack in self._stacks.items()}
+        self._rows = {value: self._most_rows(section) for value, section in self._sections.items()}
+        made = {node.output for node in nodes}
+        given = [value for value in self._sections if value.kind is Kind.ACTIVATION and value not in made]
+        self._lasting = {*plan.graph.outputs, *given} - set(self._stacks.values())
+
+        transfers = plan.transfers
+        in_place = transport.near and len({transfer.members for transfer in transfers}) == 1
+        in_place &= len([group for group in plan.request.groups if plan.request.active(group)]) == 1
+        self._schedule = schedule(
+            [exchange(t, self._stacks, self._rows[t.value], in_place=in_place) for t in transfers]
+        )
+        self._actions = dict(zip(transfers, self._schedule.actions, strict=True))
+        shared = {moved(transfer, self._stacks) for transfer in transfers} if in_place else set()
+        found = lives(self._steps, self._stacks, by_fence=True) if shared else {}
+        found = {value: life for value, life in found.items() if value in shared}
+        self._shared = lay_out(found, self._rows, self._lasting, "shared")
+        self._arena, self._arena_buffers = self._lay_out_arena()
+
+    @property
+    def fences(self) -> int:
+        """How far the base of the fence numbers moves with each submission."""
+        return self._schedule.fences
+
+    def program(self, rank: int) -> Program:
+        device = self._devices[rank]
+        steps = [s for s in self._steps[rank] if isinstance(s, Unit) or rank in s.members]
+        layout = self._lay_out_own(rank, steps)
+        homes = layout.homes | self._shared.homes
+        holdings = Holdings({name: Buffer(size, "scratch") for name, size in layout.sizes.items()})
+        holdings.buffers |= self._arena_buffers
+        sizes = table_bytes(self._limits)
+        draws_here = any(isinstance(step, Unit) and step.section == SAMPLE for step in steps)
+        holdings.buffers[STEP] = Buffer(sizes[STEP], "counter")
+        holdings.buffers[DRAWS] = Buffer(sizes[DRAWS] if draws_here else 128, "counter")
+
+        sections: dict[str, dict[int, tuple[Launch | HostExchange, ...]]] = {}
+        for section in dict.fromkeys(step.section for step in steps):
+            own = [step for step in steps if step.section == section]
+            sections[section] = {}
+            for rows in buckets(device, self._most_rows(section)):
+                site = Site(device, rank, self._limits, section, rows, homes, self._stacks, holdings)
+                sections[section][rows] = tuple(self._run(site, own))
+        named = {value.name: homes[value] for value in self._lasting if value in homes}
+        return Program(rank, holdings.buffers, tuple(holdings.loads.values()), sections, self._arena, named)
+
+    def _most_rows(self, section: str) -> int:
+        return self._limits.step_tokens if section == BODY else self._limits.step_outputs
+
+    def _lay_out_own(self, rank: int, steps: Sequence[Step]) -> Layout:
+        def has_data(step: Step) -> bool:
+            return isinstance(step, Unit) or rank in step.pieces or rank in step.receivers
+
+        found = lives([filter(has_data, steps)], self._stacks, by_fence=False)
+        own = {value: life for value, life in found.items() if value not in self._shared.homes}
+        return lay_out(own, self._rows, self._lasting, "rows")
+
+    def _lay_out_arena(self) -> tuple[Arena, dict[str, Buffer]]:
+        sizes = {slot_name(slot): size for slot, size in enumerate(self._schedule.slot_bytes)}
+        sizes |= self._shared.sizes
+        if self._transport.on_device and self._schedule.fences:
+            sizes[FENCES] = BOARD_BYTES
+        buffers, end = {}, 0
+        for name, size in sizes.items():
+            buffers[name] = Buffer(size, "counter" if name == FENCES else "scratch", end)
+            end += -(-size // _PAGE_BYTES) * _PAGE_BYTES
+        slots = tuple((b.arena_at or 0, b.size_bytes) for b in buffers.values())[
+            : len(self._schedule.slot_bytes)
+        ]
+        arena = Arena(end, self._transport.on_device, self._plan.lead, slots)
+        return arena, buffers if self._transport.name == "arena" else {}
+
+    def _run(self, site: Site, steps: Sequence[Step]) -> list[Launch | HostExchange]:
+        run: list[Launch | HostExchange] = []
+        opening = self._schedule.openings.get(site.section, {}).get(site.rank)
+        if opening is not None:
+            run += carry_out(site, self._transport, [opening], STEP, site.section)
+        for step in steps:
+            if isinstance(step, Transfer):
+                value: Value = moved(step, self._stacks)
+                buffer = site.homes.get(value, STEP)
+                run += carry_out(
+                    site, self._transport, self._actions[step][site.rank], buffer, step.value.name
+                )
+            elif site.device.driver == "reference":
+                run.append(reference_launch(site, step.tasks[0], self._sections))
+            else:
+                run += OPS[step.op].launches(site, step.tasks)
+        return run

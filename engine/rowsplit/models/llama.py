@@ -1,0 +1,22 @@
+"""Llama and Mistral, and Qwen2 and Qwen3, which differ only inside attention."""
+
+from rowsplit.models.blocks import Decoder
+from rowsplit_partition.graph import Graph
+
+
+def llama(model: Decoder, *, halved_rope: bool = False, head_norms: bool = False) -> Graph:
+    x = model.tokens()
+    for _ in model.layers():
+        normed = model.norm(x, "attn_norm")
+        x = model.residual(x, model.self_attention(normed, halved_rope=halved_rope, head_norms=head_norms))
+        x = model.outputs_only(x)
+        x = model.residual(x, model.feed_forward(model.norm(x, "ffn_norm")))
+    return model.finish(x)
+
+
+def qwen2(model: Decoder) -> Graph:
+    return llama(model, halved_rope=True)
+
+
+def qwen3(model: Decoder) -> Graph:
+    return llama(model, halved_rope=True, head_norms=True)

@@ -1,0 +1,35 @@
+"""Every architecture, by GGUF's name for it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from rowsplit.models import llama
+from rowsplit.models.blocks import Decoder
+from rowsplit.models.checkpoint import Checkpoint
+from rowsplit.weights.header import Header
+from rowsplit_partition.graph import Graph
+
+ARCHITECTURES: Mapping[str, Callable[[Decoder], Graph]] = {
+    "llama": llama.llama,
+    "qwen2": llama.qwen2,
+    "qwen3": llama.qwen3,
+}
+
+
+@dataclass(frozen=True)
+class Model:
+    graph: Graph
+    vocab: int
+    trained_context: int
+
+
+def build_model(header: Header) -> Model:
+    file = Checkpoint(header)
+    build = ARCHITECTURES.get(header.architecture)
+    if build is None:
+        raise file.refuse(
+            f"has the architecture {header.architecture!r}, which rowsplit does not know; "
+            f"it runs {', '.join(ARCHITECTURES)}"
+        )
+    decoder = Decoder(file)
+    return Model(build(decoder), decoder.vocab.size, file.count("context_length", 4096))

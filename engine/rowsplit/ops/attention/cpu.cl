@@ -1,0 +1,71 @@
+// Flash attention on a CPU, a page at a time, for HEADS query heads that share a KV head. Keys lie
+// dimension by dimension, so for the scores a lane is a key; for the values a lane is a dimension.
+// Work-groups take (token, KV head, batch of query heads) items in turn, which evens out their lengths.
+
+#define PAGE_VECTORS (PAGE_TOKENS / LANES)
+#define DIM_VECTORS (HEAD_DIM / LANES)
+#define DIM_RUN (DIM_VECTORS % 4 == 0 && AVX512 ? 4 : DIM_VECTORS % 2 == 0 ? 2 : 1)
+#define KEY_RUN 2
+
+OUTLINED void attend_heads(__global float *out, __global const float *q, __global const ushort *cache, __global const int *table,
+                           const int length, const int count, const float scale) {
+  real sums[HEADS][DIM_VECTORS], totals[HEADS], weights[HEADS][PAGE_VECTORS];
+  float query[HEADS][HEAD_DIM], tops[HEADS], fades[HEADS];
+  for (int h = 0; h < HEADS; h++) {
+    for (int dim = 0; dim < HEAD_DIM; dim++) query[h][dim] = q[LEAST(h, count - 1) * HEAD_DIM + dim] * scale;
+    for (int i = 0; i < DIM_VECTORS; i++) sums[h][i] = (real)0.0f;
+    tops[h] = NO_SCORE, totals[h] = (real)0.0f;
+  }
+
+  for (int first = 0; first < length; first += PAGE_TOKENS) {
+    __global const ushort *page = cache + (size_t)table[first / PAGE_TOKENS] * PAGE_HALVES;
+    const int keys = LEAST(PAGE_TOKENS, length - first);
+    ROLLED for (int run = 0; run < PAGE_VECTORS; run += KEY_RUN) {
+      real scores[HEADS][KEY_RUN] = {{(real)0.0f}};
+      for (int dim = 0; dim < HEAD_DIM; dim++) {
+        PREFETCH(page + VALUE_AT(0, dim * PAGE_TOKENS));
+        UNROLLED for (int i = 0; i < KEY_RUN; i++) {
+          const real key = widen(LOAD_HALVES(page + KEY_AT((run + i) * LANES, dim)));
+          UNROLLED for (int h = 0; h < HEADS; h++) scores[h][i] = real_mul_add((real)query[h][dim], key, scores[h][i]);
+        }
+      }
+      UNROLLED for (int i = 0; i < HEADS * KEY_RUN; i++)
+        weights[i / KEY_RUN][run + i % KEY_RUN] = LANE_NUMBERS < keys - (run + i % KEY_RUN) * LANES ? scores[i / KEY_RUN][i % KEY_RUN] : (real)-INFINITY;
+    }
+    UNROLLED for (int h = 0; h < HEADS; h++) {
+      real most = (real)tops[h];
+      UNROLLED for (int i = 0; i < PAGE_VECTORS; i++) most = MOST(weights[h][i], most);
+      const float top = lanes_most(most);
+      fades[h] = two_to((real)(tops[h] - top)).x, tops[h] = top, totals[h] *= fades[h];
+      UNROLLED for (int i = 0; i < PAGE_VECTORS; i++) totals[h] += weights[h][i] = two_to(weights[h][i] - top);
+    }
+    __global const ushort *next = cache + (size_t)table[LEAST(first + PAGE_TOKENS, length - 1) / PAGE_TOKENS] * PAGE_HALVES;
+    ROLLED for (int run = 0; run < DIM_VECTORS; run += DIM_RUN) {
+      real held[HEADS][DIM_RUN];
+      UNROLLED for (int i = 0; i < HEADS * DIM_RUN; i++) held[i / DIM_RUN][i % DIM_RUN] = sums[i / DIM_RUN][run + i % DIM_RUN] * fades[i / DIM_RUN];
+      for (int key = 0; key < keys; key++) {
+        UNROLLED for (int i = 0; i < DIM_RUN; i++) {
+          if ((run + i) * LANES % 32 == 0) PREFETCH(next + key * HEAD_DIM + (run + i) * LANES);
+          const real value = widen(LOAD_HALVES(page + VALUE_AT(key, (run + i) * LANES)));
+          UNROLLED for (int h = 0; h < HEADS; h++) held[h][i] = real_mul_add((real)((const float *)weights[h])[key], value, held[h][i]);
+        }
+      }
+      UNROLLED for (int i = 0; i < HEADS * DIM_RUN; i++) sums[i / DIM_RUN][run + i % DIM_RUN] = held[i / DIM_RUN][i % DIM_RUN];
+    }
+  }
+  for (int h = 0; h < count; h++)
+    for (int i = 0; i < DIM_VECTORS; i++) ((__global real *)out)[h * DIM_VECTORS + i] = sums[h][i] / lanes_sum(totals[h]);
+}
+
+KERNEL attend(ATTENTION_ARGUMENTS, int kv_heads) {
+  __global const ushort *all_heads = cache;
+  const int tokens = token_count(step), batches = CEIL_DIV(fan_out, HEADS);
+  for (int item = group_id(0); item < kv_heads * tokens * batches; item += group_count(0)) {
+    const int token = item / batches % tokens, skipped = item % batches * HEADS;
+    cache = all_heads;
+    SERVED_HEADS(item / batches / tokens);
+    const size_t at = (size_t)token * pitch + (served_first + skipped) * HEAD_DIM;
+    if (skipped < served)
+      attend_heads(out + at, q + at, cache, pages_of(step, token), position_of(step, token) + 1, LEAST(HEADS, served - skipped), scale);
+  }
+}

@@ -1,0 +1,53 @@
+// Flash attention on any device. Group (head, token) walks the context GROUP_SIZE keys at a time: each
+// work-item scores one key, and then adds all of those keys' values for its own dimensions.
+
+#define OWN_DIMS CEIL_DIV(HEAD_DIM, GROUP_SIZE)
+
+KERNEL attend(ATTENTION_ARGUMENTS) {
+  LOCAL_ARRAY float query[HEAD_DIM], weights[GROUP_SIZE], scratch[GROUP_SCRATCH];
+  const int head = first_head + group_id(0), token = group_id(1);
+  launch_next();
+  await_previous();
+  if (token >= token_count(step)) return;
+  const int length = position_of(step, token) + 1;
+  const size_t at = (size_t)token * pitch + head * HEAD_DIM;
+  __global const int *table = pages_of(step, token);
+  cache += (size_t)(head / fan_out - first_head / fan_out) * pages * PAGE_HALVES;
+  for (int dim = local_id(); dim < HEAD_DIM; dim += GROUP_SIZE) query[dim] = q[at + dim] * scale;
+  group_barrier();
+
+  float top = NO_SCORE, total = 0.0f, sums[OWN_DIMS] = {0.0f};
+  for (int first = 0; first < length; first += GROUP_SIZE) {
+    const int key = first + local_id();
+    float score = -INFINITY;
+    if (key < length) {
+      __global const ushort *page = cache + (size_t)table[key / PAGE_TOKENS] * PAGE_HALVES;
+      score = 0.0f;
+#if KEYS_BY_DIM || HEAD_DIM % 8
+      for (int dim = 0; dim < HEAD_DIM; dim++) score = mul_add(query[dim], from_half(page[KEY_AT(key % PAGE_TOKENS, dim)]), score);
+#else
+      UNROLLED for (int dim = 0; dim < HEAD_DIM; dim += 8) {
+        const uint4 eight = *(__global const uint4 *)(page + KEY_AT(key % PAGE_TOKENS, dim));
+        const uint pairs[4] = {eight.x, eight.y, eight.z, eight.w};
+        UNROLLED for (int i = 0; i < 8; i++) score = mul_add(query[dim + i], from_half(pairs[i / 2] >> 16 * (i % 2)), score);
+      }
+#endif
+    }
+    const float new_top = larger(top, group_most(score, scratch)), fade = two_to(top - new_top), own = two_to(score - new_top);
+    weights[local_id()] = own;
+    total = mul_add(total, fade, group_sum(own, scratch));
+    top = new_top;
+    for (int i = 0; i < OWN_DIMS; i++) {
+      const int dim = LEAST(i * GROUP_SIZE + local_id(), HEAD_DIM - 1);
+      float sum = sums[i] * fade;
+#pragma unroll 8
+      for (int other = first; other < LEAST(first + GROUP_SIZE, length); other++) {
+        const ushort value = cache[(size_t)table[other / PAGE_TOKENS] * PAGE_HALVES + VALUE_AT(other % PAGE_TOKENS, dim)];
+        sum = mul_add(weights[other - first], from_half(value), sum);
+      }
+      sums[i] = sum;
+    }
+  }
+  for (int i = 0; i < OWN_DIMS; i++)
+    if (i * GROUP_SIZE + local_id() < HEAD_DIM) out[at + i * GROUP_SIZE + local_id()] = sums[i] / total;
+}

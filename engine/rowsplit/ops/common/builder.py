@@ -1,0 +1,90 @@
+"""Builds a graph node by node. A model names no device and no collective here."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from rowsplit.weights.formats import FORMATS, Format
+from rowsplit.weights.header import TensorInfo
+from rowsplit_partition.graph import Axis, Graph, Kind, Node, Signature, Value
+
+BODY, HEAD, SAMPLE = "body", "head", "sample"
+"""The sections of a step. The body has a row per token, and the others a row per token that needs logits."""
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight that is sliced and stays in its type. Its first `row_axes` axes are its rows."""
+
+    tensor: TensorInfo
+    row_axes: int
+    first_row: int = 0
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.tensor.type_name]
+
+
+@dataclass(frozen=True)
+class Vector:
+    """A small weight that every session that needs it holds whole, as float32."""
+
+    tensor: TensorInfo | None = None
+    literal: tuple[float, ...] = ()
+
+
+def size_of(axes: tuple[Axis, ...]) -> int:
+    return prod(axis.size for axis in axes)
+
+
+def matrix(
+    tensor: TensorInfo, rows: tuple[Axis, ...], columns: tuple[Axis, ...], first_row: int = 0
+) -> Value:
+    source = Matrix(tensor, len(rows), first_row)
+    axes = rows + columns
+    return Value(tensor.name, axes, source.format.file_bytes(size_of(axes)), Kind.WEIGHT, source)
+
+
+def vector(name: str, axes: tuple[Axis, ...], source: Vector) -> Value:
+    return Value(name, axes, 4 * size_of(axes), Kind.WEIGHT, source)
+
+
+def activation(name: str, axes: tuple[Axis, ...]) -> Value:
+    return Value(name, axes, 4 * size_of(axes))
+
+
+class Builder:
+    """New nodes go in the current `layer` and `section`."""
+
+    def __init__(self) -> None:
+        self.layer = -1
+        self.section = BODY
+        self._nodes: list[Node] = []
+        self._names: set[str] = set()
+
+    def name(self, stem: str) -> str:
+        """A name that no other value has."""
+        base = stem if self.layer < 0 else f"{self.layer}.{stem}"
+        name, number = base, 1
+        while name in self._names:
+            number += 1
+            name = f"{base}{number}"
+        self._names.add(name)
+        return name
+
+    def node(
+        self,
+        op: str,
+        inputs: tuple[Value, ...],
+        output: Value | tuple[Axis, ...],
+        signature: Signature,
+        name: str | None = None,
+        **attributes: Any,
+    ) -> Value:
+        if not isinstance(output, Value):
+            output = activation(self.name(name or op), output)
+        self._nodes.append(Node(op, inputs, output, signature, self.layer, self.section, attributes))
+        return output
+
+    def graph(self, layers: int, outputs: tuple[Value, ...], carried: tuple[Value, ...] = ()) -> Graph:
+        return Graph(tuple(self._nodes), layers, outputs, carried)

@@ -1,0 +1,97 @@
+"""Test cases: a small graph around one op, with random weights and the steps to run it for."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowsplit.ops.common.builder import Builder, Vector, activation, matrix, size_of, vector
+from rowsplit.ops.common.tables import PAGE_TOKENS
+from rowsplit.step import Draw, Span
+from rowsplit.weights.formats import FORMATS, dequantize
+from rowsplit.weights.header import TensorInfo
+from rowsplit_partition.graph import Axis, Value
+
+EXACT, ROUNDING, HALVES, BYTES = 0.0, 1e-11, 4e-6, 2e-4
+"""The most that an output row's normalized mean squared error may be: for a copy, for float32
+arithmetic, where operands are rounded to halves, and where activations are quantized to 8 bits."""
+
+_DISTINCT_ROWS = 509
+
+
+@dataclass(frozen=True)
+class Step:
+    spans: Sequence[Span]
+    draws: Sequence[Draw] = ()
+
+
+def tokens(*counts: int) -> list[Step]:
+    """A step for each count, for ops that take no notice of ids, positions or pages."""
+    return [Step([Span([0] * count, 0, [0] * -(-count // PAGE_TOKENS), 0)]) for count in counts]
+
+
+@dataclass
+class Bench(Builder):
+    """A builder that also makes the case's weights, in a file, and notes how to make its inputs."""
+
+    path: Path
+    random: np.random.Generator
+    inputs: dict[Value, Callable[[int], NDArray[np.float32]]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__init__()
+        self.path.write_bytes(b"")
+
+    def input(self, *axes: Axis, spread: float = 1.0) -> Value:
+        value = activation(self.name("input"), axes)
+        shape = value.width
+        self.inputs[value] = lambda rows: self.random.normal(0, spread, (rows, shape)).astype(np.float32)
+        return value
+
+    def vector(self, *axes: Axis) -> Value:
+        values = self.random.uniform(0.5, 1.5, size_of(axes)).astype(np.float32)
+        return vector(self.name("vector"), axes, Vector(literal=tuple(values.tolist())))
+
+    def matrix(self, type_name: str, rows: tuple[Axis, ...], columns: tuple[Axis, ...]) -> Value:
+        shape = size_of(rows), size_of(columns)
+        pool = _random_rows(self.random, type_name, min(shape[0], _DISTINCT_ROWS), shape[1])
+        data = pool if len(pool) == shape[0] else pool[self.random.integers(len(pool), size=shape[0])]
+        with self.path.open("ab") as file:
+            tensor = TensorInfo(self.name("matrix"), type_name, shape, self.path, file.tell(), data.size)
+            file.write(data.data)
+        return matrix(tensor, rows, columns)
+
+
+def _random_rows(random: np.random.Generator, type_name: str, rows: int, columns: int) -> NDArray[np.uint8]:
+    """Rows in which every bit of every field is random, scaled so that a product has a size near one."""
+    entry = FORMATS[type_name]
+    if not entry.quantized:
+        values = random.normal(0, columns**-0.5, (rows, columns)).astype(np.float32)
+        if type_name == "BF16":
+            return (values.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
+        return values.astype(np.float16 if type_name == "F16" else np.float32).view(np.uint8)
+    blocks = random.integers(0, 256, (rows * entry.blocks(columns), entry.block_bytes), dtype=np.uint8)
+    scales = random.uniform(0.5, 1.5, (len(entry.halves), len(blocks), 1)) * random.choice(
+        [-1, 1], (len(blocks), 1)
+    )
+    for factor in (1.0, None):
+        size = factor or columns**-0.5 / float(dequantize(blocks[:256], type_name).std())
+        for at, scale in zip(entry.halves, scales, strict=True):
+            blocks[:, at : at + 2] = (scale * size).astype(np.float16).view(np.uint8)
+    return blocks.reshape(rows, -1)
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    name: str
+    build: Callable[[Bench], tuple[Value, ...]]
+    """Adds the nodes, and returns the values to compare."""
+    steps: Sequence[Step]
+    tolerance: float
+    type_name: str = ""
+    large: bool = False
+    """At a real model's shapes: what `--mode perf` times, and slow to check."""
+    flops_per_token: int = 0

@@ -1,0 +1,62 @@
+// Reductions across a work-group, in an order that depends on GROUP_SIZE alone. Every work-item calls
+// them, gets the result, and has passed a barrier. `scratch` holds GROUP_SCRATCH floats.
+
+#if NVIDIA
+#define GROUP_SCRATCH (GROUP_SIZE / 32)
+
+INLINE uint swap_bits(const uint value, const int lane_mask) {
+  uint other;
+  asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=r"(other) : "r"(value), "r"(lane_mask));
+  return other;
+}
+INLINE float swap(const float value, const int lane_mask) { return as_float(swap_bits(as_uint(value), lane_mask)); }
+
+#define GROUP_REDUCTION(name, how)                                           \
+  INLINE float name(float value, __local float *scratch) {                   \
+    UNROLLED for (int mask = 16; mask; mask >>= 1) {                         \
+      const float other = swap(value, mask);                                 \
+      value = how(value, other);                                             \
+    }                                                                        \
+    group_barrier();                                                         \
+    if (local_id() % 32 == 0) scratch[local_id() / 32] = value;              \
+    group_barrier();                                                         \
+    value = scratch[0];                                                      \
+    UNROLLED for (int warp = 1; warp < GROUP_SCRATCH; warp++) value = how(value, scratch[warp]); \
+    return value;                                                            \
+  }
+
+// Whether this group is the last of `groups` to get here; if so it may read what the others wrote,
+// with read_fresh. The counter is left at zero.
+INLINE bool arrives_last(__global uint *counter, const int groups, __local float *scratch) {
+  group_barrier();
+  if (local_id() == 0) {
+    uint before;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(groups - 1) : "memory");
+    scratch[0] = before == groups - 1;
+  }
+  group_barrier();
+  return scratch[0] != 0.0f;
+}
+INLINE float4 read_fresh(__global const float4 *at) {
+  float x, y, z, w;
+  asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(x), "=f"(y), "=f"(z), "=f"(w) : "l"(at));
+  return make_float4(x, y, z, w);
+}
+#else
+#define GROUP_SCRATCH GROUP_SIZE
+#define GROUP_REDUCTION(name, how)                                           \
+  INLINE float name(const float value, __local float *scratch) {             \
+    group_barrier();                                                         \
+    scratch[local_id()] = value;                                             \
+    group_barrier();                                                         \
+    for (int reach = GROUP_SIZE / 2; reach; reach >>= 1) {                   \
+      if (local_id() < reach) scratch[local_id()] = how(scratch[local_id()], scratch[local_id() + reach]); \
+      group_barrier();                                                       \
+    }                                                                        \
+    return scratch[0];                                                       \
+  }
+#endif
+
+#define ADDED(a, b) ((a) + (b))
+GROUP_REDUCTION(group_sum, ADDED)
+GROUP_REDUCTION(group_most, larger)

@@ -1,0 +1,34 @@
+"""The shape of an op's table row."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from rowsplit.ops.common.site import Site
+from rowsplit.ops.common.tables import Tables
+from rowsplit.program import Launch
+from rowsplit_partition.plan import Task
+
+Floats = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a NumPy reference is given: one session's part of each input, or all of it."""
+
+    inputs: Sequence[Floats]
+    """Activations are `[rows, *axes]` and weights `[*axes]`, in float64. State is `[head, slot, ...]`,
+    in float16, and is written in place."""
+    attributes: Mapping[str, Any]
+    tables: Tables
+    first: int = 0
+    """Where the part begins along the axis that is cut."""
+
+
+@dataclass(frozen=True)
+class Op:
+    reference: Callable[[Call], Floats]
+    launches: Callable[[Site, Sequence[Task]], list[Launch]]
+    """The kernels for a task of this op, with any tasks that were fused into it, in the graph's order."""

@@ -1,0 +1,51 @@
+// Arithmetic on one value per work-item. lanes.cl gives the same names to a CPU's vectors.
+
+typedef uint word;
+typedef float real;
+
+#define from_bits(bits) as_float(bits)
+#define to_bits(value) as_uint(value)
+#define real_mul_add mul_add
+INLINE real byte_value(const word bytes, const int index) { return (float)(int)(bytes >> 8 * index & 255u); }
+INLINE real signed_byte_value(const word bytes, const int index) {
+  return (float)((int)(bytes << (24 - 8 * index)) >> 24);
+}
+
+#if NVIDIA
+INLINE real from_half(const word bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((ushort)bits));
+  return value;
+}
+INLINE ushort to_half(const real value) {
+  ushort bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+#define two_to two_to_by_hardware
+INLINE real two_to(const real power) {
+  float value;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(power));
+  return value;
+}
+#else
+#if CLANG
+#define LOAD_HALF(at) __builtin_load_halff((const half *)(at))
+#define STORE_HALF(value, at) __builtin_store_halff(value, (half *)(at))
+#else
+#define LOAD_HALF(at) vload_half(0, (const half *)(at))
+#define STORE_HALF(value, at) vstore_half_rte(value, 0, (half *)(at))
+#endif
+INLINE real from_half(const word bits) {
+  const ushort low = (ushort)bits;
+  return LOAD_HALF(&low);
+}
+INLINE ushort to_half(const real value) {
+  ushort bits;
+  STORE_HALF(value, &bits);
+  return bits;
+}
+#if !CLANG
+#define two_to exp2
+#endif
+#endif

@@ -1,0 +1,22 @@
+// NVIDIA's half-precision tensor-core multiply, from sm_80. Within a warp, lane 4 g + t holds, of the
+// 16 x 16 left operand, rows g and g + 8 at positions 2 t, 2 t + 1, 2 t + 8 and 2 t + 9; of the 16 x 8
+// right operand, those positions of column g; and of the sums, rows g and g + 8 of columns 2 t, 2 t + 1.
+
+INLINE uint half_pair(const float low, const float high) {
+  uint pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// Each nibble of `choice` picks a byte: 0 to 3 from `a`, 4 to 7 from `b`.
+INLINE uint pick_bytes(const uint a, const uint b, const uint choice) {
+  uint picked;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(a), "r"(b), "r"(choice));
+  return picked;
+}
+
+INLINE void mma(float *sums, const uint *left, const uint right_low, const uint right_high) {
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right_low), "r"(right_high));
+}

@@ -1,0 +1,44 @@
+"""Multiplies each token by a matrix that stays in its file type."""
+
+from collections.abc import Sequence
+from math import gcd
+
+import numpy as np
+
+from rowsplit.ops.common.builder import Builder, size_of
+from rowsplit.ops.common.op import Call, Floats, Op
+from rowsplit.ops.common.site import Site
+from rowsplit.ops.matmul import cpu, gpu, tensor_core
+from rowsplit.ops.matmul.projection import Projection
+from rowsplit.program import Launch
+from rowsplit.weights.formats import TILE_ROWS
+from rowsplit_partition.graph import Signature, Value
+from rowsplit_partition.plan import Task
+
+VARIANTS = (cpu.launches, gpu.matvec, tensor_core.launches, gpu.tiled)
+"""Best first. Each gives no launches where it does not apply; the last applies everywhere."""
+
+
+def matmul(builder: Builder, x: Value, weight: Value, name: str | None = None) -> Value:
+    rows = weight.axes[: weight.source.row_axes]
+    block = weight.source.format.block_weights
+    signature = Signature(
+        free=rows[0],
+        free_granule=TILE_ROWS // gcd(TILE_ROWS, size_of(rows[1:])),
+        summed=x.axes[0],
+        summed_granule=block // gcd(block, size_of(x.axes[1:])),
+    )
+    return builder.node("matmul", (x, weight), rows, signature, name)
+
+
+def _reference(call: Call) -> Floats:
+    x, weight = call.inputs
+    return np.tensordot(x, weight, (range(1, x.ndim), range(weight.ndim - x.ndim + 1, weight.ndim)))
+
+
+def _launches(site: Site, tasks: Sequence[Task]) -> list[Launch]:
+    projection = Projection.of(site, tasks)
+    return next(found for variant in VARIANTS if (found := variant(site, projection)))
+
+
+OP = Op(_reference, _launches)

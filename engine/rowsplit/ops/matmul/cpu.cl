@@ -1,0 +1,177 @@
+// Matmul on a CPU. Each vector lane has a row, so a row's sum never crosses lanes: four activations are
+// broadcast and meet four codes of every row in one int8 dot product. A work-group is one work-item
+// with a run of tiles. `matvec` stages its one token itself; `matmul` takes them from `stage_tokens`,
+// and spends each decoded group on BATCH tokens.
+
+#define BATCH (AVX512 ? 8 : 4)
+#define GROUP_VECTORS (GROUP / LANES)
+#define PREFETCH_BYTES 4096
+
+// AVX2's dot product saturates on a full unsigned byte, so there the signs move to the activations.
+#define MOVES_SIGNS(f) (AVX2 && !AVX512 && CODE_BITS(f) == 8)
+
+INLINE real load_columns(__global const float *row, const int at, const int columns) {
+  const real all = from_bits(LOAD_WORDS(row + at));
+  return at + LANES <= columns ? all : LANE_NUMBERS < columns - at ? all : (real)0.0f;
+}
+
+OUTLINED void stage_token(__global uint *staged, __global const float *x, __global const float *norm, const float epsilon,
+                          const int columns) {
+  float factor = 1.0f;
+  if (norm) {
+    real squares = (real)0.0f;
+    for (int at = 0; at < columns; at += LANES) squares = real_mul_add(load_columns(x, at, columns), load_columns(x, at, columns), squares);
+    factor = 1.0f / root(lanes_sum(squares) / columns + epsilon);
+  }
+  for (int group = 0; group * GROUP < columns; group++) {
+    __global uint *to = staged + group * STAGED_WORDS;
+    real values[GROUP_VECTORS];
+    word sizes = (word)0u;
+    UNROLLED for (int i = 0; i < GROUP_VECTORS; i++) {
+      values[i] = load_columns(x, group * GROUP + i * LANES, columns);
+      if (norm) values[i] = values[i] * factor * load_columns(norm, group * GROUP + i * LANES, columns);
+      sizes = MOST(sizes, to_bits(values[i]) & 0x7fffffffu);  // as bits, so that a NaN is the largest
+      if (!QUANTIZED) ((__global real *)to)[i] = values[i];
+    }
+    if (!QUANTIZED) continue;
+    const float top = as_float(lanes_most_bits(sizes)), up = 127.0f / MOST(top, 1e-30f), step = top * (1.0f / 127.0f);
+    real sums[2] = {(real)0.0f, (real)0.0f};
+    UNROLLED for (int i = 0; i < GROUP_VECTORS; i++) {
+      const real shifted = real_mul_add(values[i], (real)up, (real)ROUNDER);
+      ((__global octets *)to)[i] = CONVERT(to_signed(to_bits(shifted)), octets, char);
+      sums[i * LANES / 16] += shifted - ROUNDER;
+    }
+    const float low = lanes_sum(sums[0]), high = lanes_sum(sums[1]);
+    ((__global float4 *)to)[2] = (float4)(step, step * low, step * high, step * (low + high));
+  }
+}
+
+// The dot products of `count` quads of codes with as many of activations.
+INLINE whole dot_quads(const format f, const word *quads, __global const uint *x, const int count) {
+  whole sum = (whole)0;
+#if AVX512
+  UNROLLED for (int i = 0; i < count; i++)
+    sum = CAST(__builtin_ia32_vpdpbusd512(CAST(sum, x86_ints), CAST(quads[i], x86_ints), CAST((word)x[i], x86_ints)), whole);
+#elif AVX2
+  // As many pairs of products as cannot overflow are added in 16 bits first.
+  const int run = CODE_BITS(f) == 8 ? 1 : LEAST(count, 128 >> CODE_BITS(f));
+  UNROLLED for (int first = 0; first < count; first += run) {
+    short16 pairs = (short16)0;
+    UNROLLED for (int i = first; i < first + run; i++) {
+      x86_bytes left = CAST(quads[i], x86_bytes), right = CAST((word)x[i], x86_bytes);
+      if (MOVES_SIGNS(f)) {
+        left = CAST(quads[i] ^ EACH_BYTE(128u), x86_bytes);
+        right = __builtin_ia32_psignb256(right, left), left = __builtin_ia32_psignb256(left, left);
+      }
+      pairs += CAST(__builtin_ia32_pmaddubsw256(left, right), short16);
+    }
+    sum += CAST(__builtin_ia32_pmaddwd256(CAST(pairs, x86_shorts), CAST((short16)1, x86_shorts)), whole);
+  }
+#else
+  UNROLLED for (int i = 0; i < 4 * count; i++)
+    sum += to_signed(quads[i / 4] >> 8 * (i % 4) & 255u) * ((int)(x[i / 4] << (24 - 8 * (i % 4))) >> 24);
+#endif
+  return sum;
+}
+
+INLINE void add_group(const format f, real *sums, const int tokens, const block b, const int group,
+                      __global const uint *staged, const int token_words) {
+  if (!QUANTIZED) {
+    // One token alone would wait on a single chain of adds, so it starts a new one for each group.
+    real chain = (real)0.0f, *into = tokens == 1 ? &chain : sums;
+    UNROLLED for (int i = 0; i < GROUP; i++) {
+      const real w = weight(f, b, 0, i / 16, i / 4 % 4, i % 4);
+      UNROLLED for (int t = 0; t < tokens; t++) into[t] = real_mul_add(w, (real)as_float(staged[t * token_words + i]), into[t]);
+    }
+    if (tokens == 1) sums[0] += chain;
+    return;
+  }
+  const int count = 8 / GROUP_SCALES(f);
+  UNROLLED for (int side = 0; side < GROUP_SCALES(f); side++) {
+    word quads[8];
+    UNROLLED for (int i = 0; i < count; i++) quads[i] = codes(f, b, group, side + i / 4, i % 4);
+    const real factor = scale(f, b, group, side), less = -bias_of(f, b, group, side);
+    UNROLLED for (int t = 0; t < tokens; t++) {
+      __global const uint *x = staged + t * token_words;
+      sums[t] = real_mul_add(to_real(dot_quads(f, quads, x + 4 * side, count)), factor * as_float(x[8]), sums[t]);
+      if (!MOVES_SIGNS(f)) sums[t] = real_mul_add(less, (real)as_float(x[GROUP_SCALES(f) == 1 ? 11 : 9 + side]), sums[t]);
+    }
+  }
+}
+
+INLINE void dot_rows(const format f, real *result, const int tokens, __global const uchar *weights, const int row,
+                     __global const uint *staged, const int columns) {
+  const int blocks = row_blocks(f, columns), token_words = CEIL_DIV(columns, GROUP) * STAGED_WORDS;
+  block b = {weights + (size_t)(row / TILE_ROWS) * blocks * TILE_BLOCK_BYTES(f), row % TILE_ROWS};
+  real sums[BATCH];
+  UNROLLED for (int t = 0; t < tokens; t++) sums[t] = (real)0.0f;
+  ROLLED for (int at = 0; at < blocks; at++, b.tile += TILE_BLOCK_BYTES(f)) {
+    UNROLLED for (int group = 0; group < BLOCK_GROUPS(f); group++, staged += STAGED_WORDS) {
+      // Each pass over a tile prefetches its part of what lies ahead, so that memory never rests.
+      const int group_bytes = TILE_BLOCK_BYTES(f) / BLOCK_GROUPS(f) * LANES / TILE_ROWS;
+      const size_t ahead = LANES == TILE_ROWS ? PREFETCH_BYTES : (size_t)blocks * TILE_BLOCK_BYTES(f) * (2 + b.row / LANES) / 2 - at * (TILE_BLOCK_BYTES(f) / 2);
+      if (tokens == 1) UNROLLED for (int line = 0; line < group_bytes; line += 64) PREFETCH(b.tile + ahead + group * group_bytes + line);
+      add_group(f, sums, tokens, b, group, staged, token_words);
+    }
+  }
+  UNROLLED for (int t = 0; t < tokens; t++) result[t] = sums[t];
+}
+
+INLINE void store_rows(const part *p, const part *up, __global const float *residual, const int token, const int row,
+                       real sum, const real up_sum) {
+  const size_t at = (size_t)token * p->pitch + p->first + row;
+  if (p->bias) sum += from_bits(LOAD_WORDS(p->bias + p->first + row));
+  if (GATED) sum = gated(sum, up->bias ? up_sum + from_bits(LOAD_WORDS(up->bias + p->first + row)) : up_sum);
+  if (residual) sum = from_bits(LOAD_WORDS(residual + at)) + sum;
+  if (row + LANES <= p->rows) *(__global real *)(p->out + at) = sum;
+  else for (int i = 0; row + i < p->rows; i++) p->out[at + i] = ((const float *)&sum)[i];
+}
+
+INLINE void multiply(const int batch, const part *p, const part *up, const int which, __global const float *residual,
+                     __global const uint *staged, const int columns, const int first_token, const int end_token) {
+  const int tiles = CEIL_DIV(p->rows, TILE_ROWS), end = LEAST(p->rows, (p->group + 1) * tiles / p->groups * TILE_ROWS);
+  for (int row = p->group * tiles / p->groups * TILE_ROWS; row < end; row += LANES) {
+    for (int token = first_token; token < end_token; token += batch) {
+      __global const uint *x = staged + (size_t)token * CEIL_DIV(columns, GROUP) * STAGED_WORDS;
+      real sums[1 + GATED][BATCH];
+      ROLLED for (int matrix = 0; matrix <= GATED; matrix++) {
+#define DOT_ROWS(f) dot_rows(f, sums[matrix], batch, (matrix ? up : p)->weights, row, x, columns)
+        WITH_FORMAT(DOT_ROWS);
+      }
+      for (int t = 0; t < LEAST(batch, end_token - token); t++) store_rows(p, up, residual, token + t, row, sums[0][t], sums[GATED][t]);
+    }
+  }
+}
+
+OUTLINED void multiply_one(const part *p, const part *up, const int which, __global const float *residual,
+                           __global const uint *staged, const int columns) {
+  multiply(1, p, up, which, residual, staged, columns, 0, 1);
+}
+
+OUTLINED void multiply_many(const part *p, const part *up, const int which, __global const float *residual,
+                            __global const uint *staged, const int columns, const int first_token, const int end_token) {
+  multiply(BATCH, p, up, which, residual, staged, columns, first_token, end_token);
+}
+
+// `staged` has room for one token per work-group.
+KERNEL matvec(PARTS_ARGUMENTS, __global const float *x, int x_first, __global const float *norm, float epsilon, int columns,
+              __global uint *staged, __global const int *counts, int count_at) {
+  CHOOSE_PART(group_id(0));
+  if (!counts[count_at]) return;
+  staged += (size_t)group_id(0) * CEIL_DIV(columns, 256) * 8 * STAGED_WORDS;
+  stage_token(staged, x + x_first, norm, epsilon, columns);
+  multiply_one(&p, &up, which, residual, staged, columns);
+}
+
+KERNEL stage_tokens(__global uint *staged, __global const float *x, int x_first, int x_pitch, __global const float *norm,
+                    float epsilon, int columns, __global const int *counts, int count_at) {
+  for (int token = group_id(0); token < counts[count_at]; token += group_count(0))
+    stage_token(staged + (size_t)token * CEIL_DIV(columns, GROUP) * STAGED_WORDS, x + (size_t)token * x_pitch + x_first, norm, epsilon, columns);
+}
+
+// Tokens go in spells whose staged activations fit the second-level cache.
+KERNEL matmul(PARTS_ARGUMENTS, __global const uint *staged, int columns, int spell, __global const int *counts, int count_at) {
+  CHOOSE_PART(group_id(0));
+  for (int first = 0; first < counts[count_at]; first += spell)
+    multiply_many(&p, &up, which, residual, staged, columns, first, LEAST(first + spell, counts[count_at]));
+}

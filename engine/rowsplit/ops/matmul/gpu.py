@@ -1,0 +1,100 @@
+"""Launches of the two kernels that run on any GPU: matvec.cl and tiled.cl."""
+
+from dataclasses import dataclass
+
+from rowsplit.ops.common.site import SCALAR, Site, kernel
+from rowsplit.ops.matmul.projection import Projection
+from rowsplit.ops.rms_norm import norm_launch
+from rowsplit.program import Launch
+from rowsplit.weights.formats import TILE_ROWS, Format
+
+
+@dataclass(frozen=True)
+class MatvecTuning:
+    group_size: int = 512
+    resident: int = 2
+    groups_per_unit: int = 1
+    fetch_early: int = 1
+    """Whether the first span goes to registers before the activations are awaited."""
+    warm_before: int = 0
+    warm_after: int = 1
+    """Spans brought into the second-level cache before, and after, the activations are awaited."""
+    trigger: int = 1
+    """The next kernel may start: 0 at once, 1 when the activations are there, 2 at the last turn."""
+    stage_batch: int = 2
+    rounds: int = 4
+
+
+def matvec_tuning(site: Site, projection: Projection) -> MatvecTuning:
+    if not site.device.sm:
+        return MatvecTuning(256, 1, 2, fetch_early=0, stage_batch=1)
+    return MatvecTuning()
+
+
+def _span_blocks(entry: Format) -> int:
+    """SPAN_BLOCKS in matvec.cl."""
+    return next(blocks for blocks, above in ((1, 68), (2, 34), (4, 18), (8, 0)) if entry.block_bytes > above)
+
+
+def matvec(site: Site, projection: Projection) -> list[Launch]:
+    device, columns = site.device, len(projection.columns)
+    if site.rows > 1:
+        return []
+    tuning = matvec_tuning(site, projection)
+    group_size = device.group_size(tuning.group_size)
+    partial_floats = (tuning.rounds * (1 + projection.gated) + 1) * group_size
+    local_bytes = -(-columns // 256) * 8 * projection.staged_group_bytes + 4 * partial_floats
+    if local_bytes > device.local_bytes:
+        return []
+
+    first = projection.parts[0].format
+    spans = -(-first.blocks(columns) // _span_blocks(first))
+    few_rows = sum(part.all_rows for part in projection.served) <= 2048
+    slots = min(1 << (spans - 1).bit_length(), 32 if few_rows else 16, group_size // TILE_ROWS)
+    chosen = kernel(
+        "matvec",
+        *(*SCALAR, "common/group.cl", *projection.files("matmul/in_registers.cl")),
+        *("matmul/finish.cl", "matmul/columns.cl", "matmul/matvec.cl"),
+        group_size=group_size,
+        resident=tuning.resident,
+        local_bytes=local_bytes,
+        **projection.defines(),
+        COLUMNS=columns,
+        NORMED=int(projection.norm is not None),
+        SLOTS=slots,
+        ROUNDS=tuning.rounds,
+        STAGE_BATCH=tuning.stage_batch * (1 if projection.norm or not device.sm else 2),
+        FETCH_EARLY=tuning.fetch_early,
+        WARM_BEFORE=tuning.warm_before,
+        WARM_AFTER=tuning.warm_after,
+        TRIGGER=tuning.trigger,
+    )
+    groups = projection.share_out(device.units * tuning.groups_per_unit)
+    source = (projection.x, projection.columns.start, *projection.norm_arguments)
+    return [site.launch(chosen, (sum(groups),), projection.label, *projection.arguments(groups), *source)]
+
+
+def tiled(site: Site, projection: Projection) -> list[Launch]:
+    found, x = [], projection.x
+    if projection.norm is not None:
+        x = site.scratch("staged", site.rows * projection.x_pitch * 4)
+        found.append(norm_launch(site, projection.norm, x))
+    chosen = kernel(
+        "tiled",
+        *(
+            *SCALAR,
+            *projection.files("rowsplit/weights/blocks/one_row.cl"),
+            "matmul/finish.cl",
+            "matmul/columns.cl",
+            "matmul/tiled.cl",
+        ),
+        group_size=site.device.group_size(256),
+        resident=2,
+        local_bytes=0,
+        **projection.defines(),
+        BLOCK_SPACE="__global",
+    )
+    groups = [-(-part.rows // (64 if projection.gated else 128)) for part in projection.served]
+    source = (x, projection.columns.start, projection.x_pitch, len(projection.columns), *site.counts)
+    grid = (-(-site.rows // (chosen.group_size // 4)), sum(groups))
+    return [*found, site.launch(chosen, grid, projection.label, *projection.arguments(groups), *source)]

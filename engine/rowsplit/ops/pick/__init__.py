@@ -1,0 +1,40 @@
+"""Keeps the rows of the tokens that need logits, so that the rest of the model runs on those alone."""
+
+from collections.abc import Sequence
+
+from rowsplit.ops.common.builder import HEAD, Builder
+from rowsplit.ops.common.op import Call, Floats, Op
+from rowsplit.ops.common.site import Site, kernel, pitch
+from rowsplit.ops.common.tables import STEP
+from rowsplit.program import Launch
+from rowsplit_partition.graph import Signature, Value
+from rowsplit_partition.plan import Task
+
+
+def pick(builder: Builder, x: Value) -> Value:
+    """Begins the head section."""
+    builder.section = HEAD
+    return builder.node("pick", (x,), x.axes, Signature(free=x.axes[0]))
+
+
+def _reference(call: Call) -> Floats:
+    return call.inputs[0][call.tables.output_tokens]
+
+
+def _launches(site: Site, tasks: Sequence[Task]) -> list[Launch]:
+    (task,) = tasks
+    output = task.node.output
+    part = site.columns(task, output)
+    chosen = kernel("pick", "common/tables.cl", "pick/pick.cl", group_size=site.device.group_size(256))
+    arguments = (
+        site.homes[output],
+        site.homes[task.node.inputs[0]],
+        part.start,
+        part.stop,
+        pitch(output),
+        STEP,
+    )
+    return [site.launch(chosen, site.row_groups(chosen, len(part)), output.name, *arguments)]
+
+
+OP = Op(_reference, _launches)

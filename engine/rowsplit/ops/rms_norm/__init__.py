@@ -1,0 +1,46 @@
+"""Root-mean-square norm over the last axis."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rowsplit.ops.common.builder import Builder
+from rowsplit.ops.common.op import Call, Floats, Op
+from rowsplit.ops.common.site import Site, kernel, pitch
+from rowsplit.program import Launch
+from rowsplit_partition.graph import Signature, Value
+from rowsplit_partition.plan import Task
+
+
+def rms_norm(builder: Builder, x: Value, weights: Value, epsilon: float, name: str | None = None) -> Value:
+    signature = Signature(free=x.axes[0] if len(x.axes) > 1 else None)
+    return builder.node("rms_norm", (x, weights), x.axes, signature, name, epsilon=epsilon)
+
+
+def normed(x: Floats, weights: Floats, epsilon: float) -> Floats:
+    result: Floats = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + epsilon) * weights
+    return result
+
+
+def _reference(call: Call) -> Floats:
+    return normed(call.inputs[0], call.inputs[1], call.attributes["epsilon"])
+
+
+def norm_launch(site: Site, task: Task, out: str) -> Launch:
+    x, weights = task.node.inputs
+    part, width = site.columns(task, x), x.axes[-1].size
+    files = ("common/group.cl", "rms_norm/rms_norm.cl")
+    return site.launch(
+        kernel("rms_norm", *files, group_size=site.device.group_size(256)),
+        (len(part) // width, site.rows),
+        task.node.output.name,
+        *(out, site.homes[x], site.buffer(task, weights), float(task.node.attributes["epsilon"])),
+        *(part.start // width, width, pitch(x), *site.counts),
+    )
+
+
+def _launches(site: Site, tasks: Sequence[Task]) -> list[Launch]:
+    return [norm_launch(site, task, site.homes[task.node.output]) for task in tasks]
+
+
+OP = Op(_reference, _launches)

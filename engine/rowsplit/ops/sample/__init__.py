@@ -1,0 +1,73 @@
+"""Draws a token from each row of logits, on the device. The token is stored as a float, which is exact."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowsplit.ops.common.builder import SAMPLE, Builder, activation
+from rowsplit.ops.common.op import Call, Floats, Op
+from rowsplit.ops.common.site import SCALAR, Site, kernel, pitch
+from rowsplit.ops.common.tables import DRAWS
+from rowsplit.program import Launch
+from rowsplit.step import NON_FINITE, Draw
+from rowsplit_partition.graph import Axis, Signature, Value
+from rowsplit_partition.plan import Task
+
+
+def drawn_tokens() -> Value:
+    """The value that `sample` writes and the next step's `embed` reads."""
+    return activation("drawn", (Axis("choice", 1),))
+
+
+def sample(builder: Builder, logits: Value, drawn: Value) -> Value:
+    """The sample section."""
+    builder.section = SAMPLE
+    signature = Signature(alone="every session must go on from the same token")
+    return builder.node("sample", (logits,), drawn, signature)
+
+
+def _mixed(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    bits = (bits ^ bits >> np.uint32(16)) * np.uint32(0x7FEB352D)
+    bits = (bits ^ bits >> np.uint32(15)) * np.uint32(0x846CA68B)
+    return bits ^ bits >> np.uint32(16)
+
+
+def _draw(logits: Floats, draw: Draw) -> int:
+    logits, tokens = logits.copy(), np.arange(len(logits), dtype=np.uint32)
+    with np.errstate(invalid="ignore"):
+        if draw.edits is not None:
+            before, penalty = logits[draw.edits.tokens], draw.edits.penalty
+            logits[draw.edits.tokens] = (
+                np.where(before > 0, before / penalty, before * penalty) + draw.edits.bias
+            )
+        if draw.allowed is not None:
+            logits[draw.allowed[tokens // 32] >> tokens % 32 & 1 == 0] -= np.inf
+    if not np.isfinite(logits.max()):
+        return NON_FINITE
+    if draw.temperature == 0:
+        return int(logits.argmax())
+
+    chances = np.exp((logits - logits.max()) / draw.temperature)
+    ranked = np.sort(chances)[::-1][: draw.top_k or None]
+    enough = min(int(np.searchsorted(np.cumsum(ranked), draw.top_p * ranked.sum())), len(ranked) - 1)
+    chances[chances < max(ranked[enough], draw.min_p)] = 0
+    bits = _mixed(_mixed(tokens ^ np.uint32(draw.noise & 0xFFFF_FFFF)) + np.uint32(draw.noise >> 32))
+    return int(np.argmax(chances / -np.log1p(-((bits >> 9) + 0.5) / 2**23)))
+
+
+def _reference(call: Call) -> Floats:
+    (logits,) = call.inputs
+    return np.array([[_draw(row, call.tables.draw(at, len(row)))] for at, row in enumerate(logits)], float)
+
+
+def _launches(site: Site, tasks: Sequence[Task]) -> list[Launch]:
+    (task,) = tasks
+    (logits,), drawn = task.node.inputs, task.node.output
+    files = (*SCALAR, "common/group.cl", "common/tables.cl", "sample/sample.cl")
+    chosen = kernel("sample", *files, group_size=site.device.group_size(1024 if site.device.sm else 256))
+    arguments = (site.homes[drawn], pitch(drawn), site.homes[logits], pitch(logits), logits.width, DRAWS)
+    return [site.launch(chosen, (site.rows,), drawn.name, *arguments)]
+
+
+OP = Op(_reference, _launches)

@@ -1,0 +1,123 @@
+// Draws a token from each row of logits; a work-group has a row, and tables.py lays out `draws`.
+//
+// Nothing is sorted. A token's depth is how far its tempered logit lies below the best, in fixed point,
+// and each filter is a greatest depth, found from two histograms of integers. The draw is the token that
+// is best after Gumbel noise, so it depends neither on the order of a sum nor on the rest of the batch.
+
+#define DRAW_WORDS 12
+#define BINS 2048
+#define DEPTH_STEPS 131072.0f  // per nat, which puts the last depth 32 nats down
+#define DEEPEST (BINS * BINS - 1)
+#define OWN_BINS (BINS / SCANNERS)
+#define SCANNERS LEAST(GROUP_SIZE, 64)
+
+// Runs the statement with `token` and `logit` for each of this work-item's tokens, in rising order.
+#define FOR_TOKENS(...)                                                                        \
+  _Pragma("unroll 4") for (int first = 4 * local_id(); first < vocab; first += 4 * GROUP_SIZE) { \
+    const float4 four = *(__global const float4 *)(logits + first);                            \
+    const float each[4] = {four.x, four.y, four.z, four.w};                                    \
+    UNROLLED for (int token = first; token < first + 4; token++) {                             \
+      const float logit = each[token - first];                                                 \
+      if (token < vocab) { __VA_ARGS__; }                                                      \
+    }                                                                                          \
+  }
+
+INLINE int depth_of(const float logit, const float best, const float steps) { return (int)LEAST((best - logit) * steps, DEEPEST + 1.0f); }
+INLINE float chance_at(const int depth) { return two_to(depth * (-LOG2_E / DEPTH_STEPS)); }
+
+INLINE uint mixed(uint bits) {
+  bits = (bits ^ bits >> 16) * 0x7feb352du;
+  bits = (bits ^ bits >> 15) * 0x846ca68bu;
+  return bits ^ bits >> 16;
+}
+
+// The lowest token among those with the highest score.
+INLINE int group_best(const float score, const int token, __local float *scratch) {
+  const float best = group_most(score, scratch);
+  return (int)-group_most(score == best ? (float)-token : -INFINITY, scratch);
+}
+
+// The least depth, up to `limit`, at which the tokens so far weigh `wanted`. A token weighs 1 if `unit`
+// is 0, and else its chance times `unit`.
+INLINE int depth_holding(__global const float *logits, const int vocab, const float best, const float steps, const int limit,
+                         const float unit, uint wanted, __local uint *bins) {
+  int found = 0;
+  for (int shift = 11; shift >= 0; shift -= 11) {
+    group_barrier();
+    for (int bin = local_id(); bin < BINS; bin += GROUP_SIZE) bins[bin] = 0;
+    group_barrier();
+    FOR_TOKENS(const int depth = depth_of(logit, best, steps); if (depth <= limit && (shift || depth / BINS == found)) {
+      const uint weight = unit != 0.0f ? (uint)mul_add(chance_at(depth), unit, 0.5f) : 1u;
+      if (GROUP_SIZE == 1) bins[depth >> shift & (BINS - 1)] += weight;
+      else atomic_add(bins + (depth >> shift & (BINS - 1)), weight);
+    })
+    group_barrier();
+    if (local_id() < SCANNERS) {
+      uint sum = 0;
+      for (int i = 0; i < OWN_BINS; i++) sum += bins[local_id() * OWN_BINS + (i + local_id()) % OWN_BINS];
+      bins[BINS + local_id()] = sum;
+    }
+    group_barrier();
+    int bin = 0;
+    while (bin < BINS - OWN_BINS && bins[BINS + bin / OWN_BINS] < wanted) wanted -= bins[BINS + bin / OWN_BINS], bin += OWN_BINS;
+    while (bin < BINS - 1 && bins[bin] < wanted) wanted -= bins[bin++];
+    found = found * BINS + bin;
+  }
+  return LEAST(found, limit);
+}
+
+KERNEL sample(__global float *out, int out_pitch, __global float *logits, int pitch, int vocab, __global const int *draws) {
+  LOCAL_ARRAY float scratch[GROUP_SCRATCH];
+  LOCAL_ARRAY uint bins[BINS + SCANNERS];
+  const int row = group_id(0);
+  launch_next();
+  await_previous();
+  if (row >= output_count(draws)) return;
+  __global const int *draw = draws + HEADER_WORDS + row * DRAW_WORDS, *edits = draws + draw[6];
+  __global const float *numbers = (__global const float *)draw;
+  const float temperature = numbers[0], top_p = numbers[2], min_p_nats = numbers[3];
+  const int top_k = draw[1], edit_count = draw[7];
+  logits += (size_t)row * pitch;
+
+  for (int i = local_id(); i < edit_count; i += GROUP_SIZE) {
+    const float logit = logits[edits[i]], penalty = as_float((uint)edits[edit_count + i]);
+    logits[edits[i]] = (logit > 0.0f ? logit / penalty : logit * penalty) + as_float((uint)edits[2 * edit_count + i]);
+  }
+  group_barrier();
+  // Adding -inf leaves a NaN or +inf as a NaN, so a mask does not hide one.
+  for (int token = local_id(); draw[8] && token < vocab; token += GROUP_SIZE)
+    if (!(draws[draw[8] + token / 32] >> token % 32 & 1)) logits[token] += -INFINITY;
+  group_barrier();
+
+  float score = -INFINITY;
+  int choice = 0;
+  bool broken = false;
+  FOR_TOKENS(broken |= !(logit < INFINITY); if (logit > score) score = logit, choice = token)
+  const float best = group_most(broken ? INFINITY : score, scratch);
+  const bool usable = best > -INFINITY && best < INFINITY;
+
+  if (usable && temperature > 0.0f) {
+    const float steps = LEAST(DEPTH_STEPS / temperature, 1e30f);
+    int limit = DEEPEST;
+    if (top_k > 0 && top_k < vocab) limit = depth_holding(logits, vocab, best, steps, limit, 0.0f, top_k, bins);
+    if (top_p < 1.0f) {
+      float total = 0.0f;
+      FOR_TOKENS(const int depth = depth_of(logit, best, steps); if (depth <= limit) total += chance_at(depth))
+      const float unit = 1073741824.0f / group_sum(total, scratch);
+      limit = depth_holding(logits, vocab, best, steps, limit, unit, (uint)(top_p * 1073741824.0f), bins);
+    }
+    limit = LEAST(limit, depth_of(-min_p_nats, 0.0f, DEPTH_STEPS));
+    // The best after Gumbel noise is the one with the most chance per exponential variate.
+    score = -INFINITY;
+    FOR_TOKENS(const int depth = depth_of(logit, best, steps); if (depth <= limit) {
+      const float uniform = ((mixed(mixed(token ^ draw[4]) + draw[5]) >> 9) + 0.5f) * (1.0f / 8388608.0f);
+      const float chance = chance_at(depth);
+      if (chance > score * uniform) {  // the variate is at least `uniform`, so most need no logarithm
+        const float own = chance / -log1p(-uniform);
+        if (own > score) score = own, choice = token;
+      }
+    })
+  }
+  choice = group_best(score, choice, scratch);
+  if (local_id() == 0) out[row * out_pitch] = usable ? choice : -1.0f;
+}

@@ -1,0 +1,119 @@
+"""The options that every way of loading a model shares, checked as far as they can be without a device."""
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from pathlib import Path
+
+from rowsplit.cache import cache_dir
+from rowsplit.errors import InputError
+from rowsplit.spec import Spec, parse_spec
+
+CHOICES = {
+    "split": ("auto", "row", "tensor", "layer"),
+    "driver": ("auto", "opencl", "cuda", "reference"),
+    "transport": ("auto", "arena", "staged"),
+    "kv_type": ("f16",),
+}
+_LARGEST = {"context": 1 << 24, "kv_tokens": 1 << 26, "streams": 512, "step_tokens": 4096}
+_SIZE = re.compile(r"(\d+(?:\.\d*)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE | re.ASCII)
+
+
+@dataclass(frozen=True)
+class Options:
+    devices: str | None = None
+    split: str = "auto"
+    ratio: str | Sequence[float] | None = None
+    context: int | None = None
+    kv_tokens: int | None = None
+    memory: str | int | Sequence[str | int] | Mapping[str, str | int] | None = None
+    driver: str = "auto"
+    transport: str = "auto"
+    kv_type: str = "f16"
+    trace: str | os.PathLike[str] | None = None
+    kernel_cache: str | os.PathLike[str] | None = None
+    streams: int = 32
+    """The most sequences in one step."""
+    step_tokens: int | None = None
+    """The most tokens in one step, which is the size of a prefill chunk."""
+
+    def __post_init__(self) -> None:
+        for name, allowed in CHOICES.items():
+            value = getattr(self, name)
+            if not isinstance(value, str) or value.lower() not in allowed:
+                raise InputError(f"{_flag(name)} is {value!r:.40}; it takes {', '.join(allowed)}.")
+            object.__setattr__(self, name, value.lower())
+        for name, largest in _LARGEST.items():
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, Integral) and 0 < int(value) <= largest):
+                raise InputError(
+                    f"{_flag(name)} is {value!r:.40}; it takes a whole number from 1 to {largest}."
+                )
+        if self.context and self.kv_tokens and self.kv_tokens < self.context:
+            raise InputError(
+                f"--kv-tokens {self.kv_tokens} cannot hold one sequence of --context {self.context}."
+            )
+        spec, shares = self.spec, self.shares
+        if spec is not None and shares is not None and len(shares) != sum(map(len, spec)):
+            raise InputError(
+                f"--ratio has {len(shares)} numbers, and --devices {self.devices} makes "
+                f"{sum(map(len, spec))} sessions; give one number for each."
+            )
+        _ = self.memory_caps
+
+    @property
+    def spec(self) -> Spec | None:
+        if self.devices is not None and not isinstance(self.devices, str):
+            raise InputError(f"--devices is {self.devices!r:.40}; it takes text such as 'gpu0+cpu0'.")
+        return None if self.devices is None else parse_spec(self.devices)
+
+    @property
+    def shares(self) -> tuple[float, ...] | None:
+        """The ratio, as numbers."""
+        if self.ratio is None:
+            return None
+        try:
+            shares = tuple(
+                map(float, re.split("[,/:]", self.ratio) if isinstance(self.ratio, str) else self.ratio)
+            )
+        except (TypeError, ValueError):
+            shares = ()
+        if not any(shares) or not all(0 <= share < 1e30 for share in shares):
+            raise InputError(
+                f"--ratio is {self.ratio!r:.60}; it takes numbers of zero or more, not all zero, like 3,1."
+            )
+        return shares
+
+    @property
+    def memory_caps(self) -> tuple[int, ...] | Mapping[str, int]:
+        """Bytes for each session in order (one figure stands for all), or for each named device."""
+        memory = self.memory
+        if isinstance(memory, str):
+            parts = [part.partition("=") for part in memory.split(",")]
+            named = all(equals for _, equals, _ in parts)
+            memory = {name: size for name, _, size in parts} if named else memory.split(",")
+        if isinstance(memory, Mapping):
+            return {str(name).strip().lower(): size_bytes(size) for name, size in memory.items()}
+        if memory is None:
+            return ()
+        return tuple(map(size_bytes, memory if isinstance(memory, Sequence) else [memory]))
+
+    @property
+    def kernel_folder(self) -> Path:
+        return Path(self.kernel_cache).absolute() if self.kernel_cache else cache_dir() / "kernels"
+
+
+def size_bytes(size: object) -> int:
+    match = _SIZE.fullmatch(size.strip()) if isinstance(size, str) else None
+    if match is not None:
+        size = float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower())
+    if not isinstance(size, Real) or not 1 <= float(size) < math.inf:
+        raise InputError(f"--memory has {size!r:.40}; it takes sizes like 8G,4G or gpu0=3G.")
+    return int(float(size))
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,95 @@
+"""Turns a device spec into sessions: each one's slice of a device, its worker, and the transport between them."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rowsplit.device import Device
+from rowsplit.drivers import host
+from rowsplit.drivers.discovery import Survey
+from rowsplit.errors import InputError
+from rowsplit.lower.exchanges import Transport
+from rowsplit.spec import Spec
+
+
+@dataclass(frozen=True)
+class Seat:
+    name: str
+    """`cpu0`, or `cpu0.1` for a slice."""
+    device: Device
+    """With only this slice's `units`."""
+    worker: int
+    cores: tuple[int, ...] = ()
+    """The CPUs that a slice of a CPU is bound to, where there are enough to go round."""
+    shares_cores: bool = False
+
+    def environment(self, cache: Path) -> dict[str, str]:
+        """What its worker's runtime must be told before it is loaded."""
+        if self.device.kind == "gpu":
+            # Queues that share a hardware channel would block each other at a fence, as would a lazy load.
+            return {"CUDA_DEVICE_MAX_CONNECTIONS": "32", "CUDA_MODULE_LOADING": "EAGER"}
+        found = dict.fromkeys(("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"), str(self.device.units))
+        if _is_writable(cache):
+            found["POCL_CACHE_DIR"] = str(cache / "pocl")
+        if self.device.units == 1 and "clang" in self.device.features and self.device.address[1] == 0:
+            # One core needs no pool of threads, and a launch in the caller's own costs a tenth as much.
+            found["POCL_DEVICES"] = "basic"
+        return found
+
+
+def _is_writable(folder: Path) -> bool:
+    return os.access(next(path for path in (folder, *folder.parents) if path.exists()), os.W_OK)
+
+
+def seat_sessions(spec: Spec, found: Survey) -> list[Seat]:
+    """A seat for each session, in the spec's order."""
+    devices = {device.name: device for device in found.devices}
+    names = [name for group in spec for name in group]
+    for name in names:
+        if name not in devices:
+            present = (
+                f"this machine has {', '.join(devices)}" if devices else "this machine has no usable device"
+            )
+            raise InputError(" ".join((f"There is no device {name}: {present}.", *found.problems)))
+
+    slices, taken = Counter(names), Counter[str]()
+    workers: dict[tuple[str, int], int] = {}
+    seats = []
+    for name in names:
+        device, count, index = devices[name], slices[name], taken[name]
+        taken[name] += 1
+        worker = workers.setdefault((name, index if device.kind == "cpu" else 0), len(workers))
+        seat = Seat(f"{name}.{index}", device, worker) if count > 1 else Seat(name, device, worker)
+        seats.append(seat if count == 1 else _sliced(seat, index, count))
+    return seats
+
+
+def _sliced(seat: Seat, index: int, count: int) -> Seat:
+    device = seat.device
+    if device.kind == "cpu":
+        cores = host.usable_cores()
+        own = tuple(cores[index * len(cores) // count : (index + 1) * len(cores) // count])
+        if count > len(cores):
+            return replace(seat, device=replace(device, units=1), shares_cores=True)
+        return replace(seat, device=replace(device, units=len(own)), cores=own)
+    units = device.units // count // 2 * 2
+    if device.driver == "cuda" and not units:
+        raise InputError(f"{device.name} has {device.units} SMs, too few for {count} slices of two or more.")
+    return replace(seat, device=replace(device, units=max(units, 1)))
+
+
+def choose_transport(seats: Sequence[Seat], wanted: str) -> Transport:
+    devices = [seat.device for seat in seats]
+    unable = next((d for d in devices if d.driver != "cuda" and "clang" not in d.features), None)
+    if wanted == "arena" and unable is not None and len(seats) > 1:
+        raise InputError(
+            f"The arena transport needs CUDA or PoCL, and {unable.name} is under {unable.runtime or unable.driver}; "
+            "use --transport staged."
+        )
+    # A spinning kernel would take its core from the very peer that it waits for.
+    if wanted == "staged" or unable is not None or (wanted == "auto" and any(s.shares_cores for s in seats)):
+        return Transport("staged")
+    one_device = len({device.name for device in devices}) == 1
+    return Transport("arena", near=one_device, on_device=one_device and devices[0].kind == "gpu")
