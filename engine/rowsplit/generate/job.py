@@ -6,12 +6,12 @@ thrown away and computed again from it, which is all that preemption and recover
 
 import time
 
-from rowsplit.errors import InputError
 from rowsplit.generate.pages import PageTable
 from rowsplit.generate.request import (
     Finished,
     Listener,
     LogitsRequest,
+    PromptTooLongError,
     Reason,
     Request,
     check_prompt_length,
@@ -34,7 +34,7 @@ class Job:
         self.prompt_tokens = len(self.tokens)
         check_prompt_length(self.prompt_tokens, limits.context)
         if self.prompt_tokens > capacity(limits):
-            raise InputError(
+            raise PromptTooLongError(
                 f"The prompt has {self.prompt_tokens} tokens and the KV pool holds {capacity(limits)}; "
                 "shorten the prompt or raise kv_tokens."
             )

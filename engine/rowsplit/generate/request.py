@@ -10,12 +10,20 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from rowsplit.errors import InputError, RowsplitError
+from rowsplit.errors import DeviceError, InputError, RowsplitError
 from rowsplit.generate.sampling import Sampling, check_integer
 
 
 class QueueFullError(RowsplitError):
     """Too many requests are waiting; the same one may succeed later."""
+
+
+class PromptTooLongError(InputError):
+    """The message has the prompt's length and the room for it."""
+
+
+class DeadlyRequestError(DeviceError):
+    """Devices kept failing under one request, at last with no other beside it."""
 
 
 class Constraint(Protocol):
@@ -126,7 +134,7 @@ def check_prompt_length(prompt_tokens: int, context: int) -> None:
     if prompt_tokens == 0:
         raise InputError("The prompt is empty; give at least one token.")
     if prompt_tokens > context:
-        raise InputError(
+        raise PromptTooLongError(
             f"The prompt has {prompt_tokens} tokens and the context holds {context}; "
             "shorten the prompt or raise the context."
         )

@@ -6,7 +6,7 @@ do. It never waits for a reader, and it never closes a runner: whoever opened on
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +17,7 @@ from rowsplit.generate.batching import ALONE_AT_STRIKES
 from rowsplit.generate.job import Job, capacity
 from rowsplit.generate.pipeline import Pipeline, Totals
 from rowsplit.generate.request import (
+    DeadlyRequestError,
     Event,
     Finished,
     Listener,
@@ -58,16 +59,20 @@ class Scheduler:
         recover: Callable[[DeviceError], Runner] | None = None,
         max_waiting: int | None = None,
         most_ahead: int = 3,
+        flush: Callable[[], None] = lambda: None,
     ) -> None:
         """Start the scheduler's thread.
 
         `recover` is called on that thread when the runner has failed. It disposes of the old runner, and
         returns a new one for the same model or raises. Without it, a device failure ends every request.
-        `most_ahead` bounds the steps queued behind the one that is running.
+        It gets a DeadlyRequestError if a request has just been given up as the cause.
+        `most_ahead` bounds the steps queued behind the one that is running. `flush` is called after each
+        round of events, so that listeners can wake another thread once a step and not once a token.
         """
         self._recover = recover
         self._max_waiting = max_waiting
         self._most_ahead = most_ahead
+        self._flush = flush
         # SimpleQueue.put is reentrant, so a generator's finalizer may cancel from inside any other call.
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._totals = Totals()
@@ -97,13 +102,18 @@ class Scheduler:
 
     def submit(self, job: Job, listener: Listener) -> None:
         """Queue a job, once. Raises QueueFullError, or the `failure`, if it cannot be taken."""
+        self.submit_all({job: listener})
+
+    def submit_all(self, jobs: Mapping[Job, Listener]) -> None:
+        """Queue all of these or none. A queue with one free place takes them all."""
         with self._door:
             self._check_open()
             if self._max_waiting is not None and self._waiting() >= self._max_waiting:
                 raise QueueFullError(f"{self._max_waiting} requests are waiting already; try again later.")
-            job.start(listener)
-            self._open_jobs.add(job)
-            self._inbox.put(partial(self._enqueue, job))
+            for job, listener in jobs.items():
+                job.start(listener)
+                self._open_jobs.add(job)
+                self._inbox.put(partial(self._enqueue, job))
 
     def stream(self, job: Job) -> Generator[Event, None, None]:
         """Submit a job when its first event is asked for. Closing the generator cancels it.
@@ -121,9 +131,9 @@ class Scheduler:
             raise event.error
         yield event
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, job: Job, reason: Reason = "cancelled") -> None:
         """End a request, in whatever state. Harmless if it has ended."""
-        self._inbox.put(partial(self._finish, job, "cancelled"))
+        self._inbox.put(partial(self._finish, job, reason))
 
     def resume(self, jobs: Iterable[Job]) -> None:
         """Let requests that were submitted with `hold` go on, all in the same step."""
@@ -192,10 +202,12 @@ class Scheduler:
                         self._pipeline.advance()
                 except DeviceError as error:
                     self._fail_over(error)
+                self._flush()
         except Exception as error:
             self._refuse(error)
         for job in list(self._open_jobs):
             self._finish(job, "error", self._failure)
+        self._flush()
 
     def _take_messages(self) -> None:
         message = self._inbox.get()
@@ -242,14 +254,16 @@ class Scheduler:
     def _fail_over(self, error: DeviceError) -> None:
         if self._recover is None or self._failure is not None:
             raise error
-        old = self._pipeline
+        old, cause = self._pipeline, error
         for job in old.jobs_in_flight():
             job.strikes += 1
             job.struck_at = job.progress
             if job.strikes > ALONE_AT_STRIKES:
                 message = f"The request was given up after {job.strikes} device failures. The last: {error}"
-                self._finish(job, "error", DeviceError(message, error.session))
-        self._pipeline = self._new_pipeline(self._recover(error))
+                cause = DeadlyRequestError(message, error.session)
+                self._finish(job, "error", cause)
+        self._flush()
+        self._pipeline = self._new_pipeline(self._recover(cause))
         self._recoveries += 1
         self._earlier_preemptions += old.batcher.preemptions
         for job in [*old.batcher.running, *old.batcher.waiting]:
