@@ -108,7 +108,7 @@ def run(
         raise InputError("--raw needs a prompt; give -p TEXT or -f FILE.")
     if raw and (system is not None or chat_template is not None):
         raise InputError("--raw uses no template, so --system and --chat-template do not apply; drop them.")
-    template_source = None if chat_template is None else _read_text(chat_template)
+    template_source = None if chat_template is None else read_text(chat_template)
     opening = [] if system is None else [{"role": "system", "content": system}]
     header = read_header(resolve_model(model))
 
@@ -171,10 +171,10 @@ def _prompt_text(prompt: str | None, file: str | None) -> str | None:
     if prompt is not None:
         raise InputError("-p and -f both give the prompt; keep one of them.")
     # Editors end a file with a newline that is no part of the prompt.
-    return _read_text(file).removesuffix("\n")
+    return read_text(file).removesuffix("\n")
 
 
-def _read_text(name: str) -> str:
+def read_text(name: str) -> str:
     """A file's text, the same whichever byte order mark and line ends its editor wrote."""
     try:
         data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()

@@ -1,0 +1,75 @@
+"""`rowsplit serve`: the OpenAI API. All that it prints goes to stderr."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from rowsplit.cli.run import read_text
+from rowsplit.cli.shared import shared_options
+from rowsplit.errors import InputError
+from rowsplit.generate.sampling import Sampling
+from rowsplit.options import Options
+from rowsplit.session.runner import open_runner
+from rowsplit.text.chat import ChatTemplate
+from rowsplit.text.tokenizer import Tokenizer
+from rowsplit.weights.header import read_header
+from rowsplit.weights.resolve import resolve_model
+
+
+@shared_options
+def serve(
+    model: str,
+    host: Annotated[str, Option("--host", help="The address to listen on; 0.0.0.0 is all.")] = "127.0.0.1",
+    port: Annotated[int, Option("--port", min=0, max=65535, help="0 takes a free one.")] = 8080,
+    api_key: Annotated[
+        str | None, Option("--api-key", envvar="ROWSPLIT_API_KEY", help="Require this bearer token.")
+    ] = None,
+    alias: Annotated[
+        str | None,
+        Option("--alias", "--served-model-name", metavar="NAME", help="The model's name in the API."),
+    ] = None,
+    streams: Annotated[
+        int, Option("--streams", "--parallel", "-np", help="Sequences that run together; the rest wait.")
+    ] = Options.streams,
+    max_queue: Annotated[
+        int, Option("--max-queue", min=1, help="Requests that may wait; more get a 429.")
+    ] = 256,
+    chat_template: Annotated[
+        str | None,
+        Option("--chat-template", "--chat-template-file", metavar="FILE", help="Use this Jinja template."),
+    ] = None,
+    pre_tokenizer: Annotated[
+        str | None, Option("--pre-tokenizer", metavar="NAME", help="Use this pre-tokenizer.")
+    ] = None,
+    *,
+    options: Options,
+) -> None:
+    """Serve the OpenAI API, and a page to chat on."""
+    # Imported here so that the other commands do not wait for FastAPI to load.
+    from rowsplit.server.launcher import launch
+    from rowsplit.server.listener import bind
+    from rowsplit.server.service import Service
+
+    if api_key is not None and not (api_key.isascii() and api_key.isprintable() and api_key.strip()):
+        raise InputError("The API key is empty or not printable ASCII; choose another, or give none.")
+    options = replace(options, streams=streams)
+    template_source = None if chat_template is None else read_text(chat_template)
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    log = logging.getLogger("rowsplit.server")
+    log.setLevel(logging.INFO)
+
+    with bind(host, port) as listening:
+        header = read_header(resolve_model(model))
+        tokenizer = Tokenizer.from_header(header, pre_tokenizer)
+        template = ChatTemplate.from_header(header, tokenizer, template_source)
+        try:
+            template.check()
+        except InputError as error:
+            log.warning("Warning: chat is disabled. %s", error)
+        name = alias or (Path(model).absolute().name if Path(model).exists() else model)
+        service = Service(name, template, Sampling.of_model(header.metadata), max_queue)
+        launch(service, partial(open_runner, header, options), listening, api_key and api_key.strip())

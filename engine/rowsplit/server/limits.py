@@ -1,0 +1,14 @@
+"""What one request may ask for. docs/serving.md states each of these, and passing one is a 4xx."""
+
+BODY_BYTES = 8 << 20
+BODY_SILENCE_SECONDS = 30
+NESTING = 64
+CHOICES = 64
+"""`n`, times the number of prompts."""
+STOP_STRINGS = 32
+STOP_STRING_CHARS = 256
+TOP_LOGPROBS = 20
+LOGIT_BIASES = 1024
+SCHEMA_BYTES = 64 << 10
+TOOLS = 128
+TOOLS_BYTES = 512 << 10

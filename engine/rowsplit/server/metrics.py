@@ -1,0 +1,124 @@
+"""The server's figures in Prometheus's format, which the page reads too.
+
+Invariant: a token costs nothing here. Only a finished request is observed; all else is read at a scrape.
+"""
+
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from rowsplit.errors import RowsplitError
+from rowsplit.generate.request import Finished, Reason
+from rowsplit.generate.scheduler import Statistics
+from rowsplit.server.recovery import Keeper
+from rowsplit.session.runner import LoadedModel, SessionInfo, Times
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_WORKER_PATIENCE_SECONDS = 0.5
+
+
+class _SessionClock:
+    """The sessions' times. Workers tell them between steps, so a long step gets a scrape the last known."""
+
+    def __init__(self) -> None:
+        self._asker = ThreadPoolExecutor(1, "rowsplit-metrics")
+        self._lock = threading.Lock()
+        self._model: LoadedModel | None = None
+        self._asked: Future[Sequence[Times]] | None = None
+        self._known: Sequence[Times] = ()
+
+    def read(self, model: LoadedModel) -> Sequence[Times]:
+        with self._lock:
+            if model is not self._model:
+                self._model, self._asked, self._known = model, None, [Times(0, 0)] * len(model.sessions)
+            self._asked = self._asked or self._asker.submit(model.times)
+            with suppress(TimeoutError, RowsplitError):
+                self._known, self._asked = self._asked.result(_WORKER_PATIENCE_SECONDS), None
+            return self._known
+
+
+class Metrics(Collector):
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper = keeper
+        self._clock = _SessionClock()
+        self._registry = CollectorRegistry()
+        self._first_token = Histogram(
+            "rowsplit_time_to_first_token_seconds",
+            "From joining the queue to the first token.",
+            buckets=(0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180),
+            registry=self._registry,
+        )
+        self._decode_rate = Histogram(
+            "rowsplit_decode_tokens_per_second",
+            "The speed of each reply after its first token.",
+            buckets=(1, 2, 5, 10, 20, 50, 100, 200, 500, 1000),
+            registry=self._registry,
+        )
+        ProcessCollector(registry=self._registry)
+        self._registry.register(self)
+
+    def observe(self, end: Finished) -> None:
+        if end.first_token_seconds is not None:
+            self._first_token.observe(end.first_token_seconds)
+        if end.decode_seconds:
+            self._decode_rate.observe((end.generated_tokens - 1) / end.decode_seconds)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from _scheduler_metrics(self._keeper.scheduler.statistics())
+        if (model := self._keeper.model) is not None:
+            yield from _session_metrics(model.sessions, self._clock.read(model))
+
+
+def _scheduler_metrics(now: Statistics) -> Iterator[Metric]:
+    for name, text, value in (
+        ("requests_waiting", "Sequences in the queue.", now.waiting),
+        ("requests_running", "Sequences in prefill or decode.", now.running),
+        ("kv_pages", "Pages in the KV pool.", now.pages),
+        ("kv_pages_held", "Pages that running sequences hold.", now.pages_held),
+        ("kv_pages_cached", "Free pages that keep a prefix for reuse.", now.pages_cached),
+        ("kv_usage_ratio", "The share of the KV pool that is held.", now.pages_held / now.pages),
+    ):
+        yield GaugeMetricFamily(f"rowsplit_{name}", text, value)
+    for name, text, value in (
+        ("generated_tokens", "Tokens drawn.", now.generated_tokens),
+        ("computed_tokens", "Tokens that went through the model, replays included.", now.computed_tokens),
+        ("prompt_tokens", "Prompt tokens of finished sequences.", now.prompt_tokens),
+        ("cached_tokens", "Those of them that came from the prefix cache.", now.cached_tokens),
+        ("steps", "Forward passes.", now.steps),
+        ("preemptions", "Sequences put back in the queue for want of pages.", now.preemptions),
+        ("recoveries", "Device failures that the server has outlived.", now.recoveries),
+    ):
+        yield CounterMetricFamily(f"rowsplit_{name}", text, value)
+    finished = CounterMetricFamily("rowsplit_requests_finished", "Sequences ended.", labels=["reason"])
+    for reason in get_args(Reason):
+        finished.add_metric([reason], now.finished.get(reason, 0))
+    yield finished
+
+
+def _session_metrics(sessions: Sequence[SessionInfo], times: Sequence[Times]) -> Iterator[Metric]:
+    labels = ["session", "device", "driver", "transport"]
+    info = GaugeMetricFamily("rowsplit_session_info", "What a session runs on.", labels=labels)
+    for session in sessions:
+        info.add_metric([session.name, session.device, session.driver, session.transport], 1)
+    yield info
+    for kind, name, text, values in (
+        (GaugeMetricFamily, "share_ratio", "Its share of the model.", [s.share for s in sessions]),
+        (GaugeMetricFamily, "weight_bytes", "Its weights.", [s.weight_bytes for s in sessions]),
+        (GaugeMetricFamily, "allocated_bytes", "All its buffers.", [s.allocated_bytes for s in sessions]),
+        (CounterMetricFamily, "compute_seconds", "Time spent computing.", [t.compute_seconds for t in times]),
+        (CounterMetricFamily, "wait_seconds", "Time spent on its peers.", [t.wait_seconds for t in times]),
+    ):
+        family = kind(f"rowsplit_session_{name}", text, labels=["session"])
+        for session, value in zip(sessions, values, strict=True):
+            family.add_metric([session.name], value)
+        yield family
