@@ -23,9 +23,9 @@ SPELLINGS = ["<unk>", "<s>", "</s>", "▁", *"abcdefghijklmnopqrstuvwxyz:\n", *(
 TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}\n{% endfor %}bot:"
 
 
-def logits_after(tokens):
+def logits_after(tokens, vocab=VOCAB):
     seed = zlib.crc32(np.asarray(tokens, np.int64).tobytes())
-    return np.sin(np.arange(1, VOCAB + 1) * (seed / 1e5)).astype(np.float32) * 3
+    return np.sin(np.arange(1, vocab + 1) * (seed / 1e5)).astype(np.float32) * 3
 
 
 def choose(logits, draw):
@@ -38,11 +38,11 @@ def choose(logits, draw):
         penalized = np.where(old > 0, old / draw.edits.penalty, old * draw.edits.penalty)
         logits[draw.edits.tokens] = penalized + draw.edits.bias
     if draw.allowed is not None:
-        logits[np.unpackbits(draw.allowed.view(np.uint8), bitorder="little")[:VOCAB] == 0] = -np.inf
+        logits[np.unpackbits(draw.allowed.view(np.uint8), bitorder="little")[: len(logits)] == 0] = -np.inf
     if logits.max() == -np.inf:
         return NON_FINITE
     if draw.temperature and draw.top_k != 1:
-        logits = logits / draw.temperature + np.random.default_rng(draw.noise).gumbel(size=VOCAB)
+        logits = logits / draw.temperature + np.random.default_rng(draw.noise).gumbel(size=len(logits))
     return int(logits.argmax())
 
 
@@ -79,8 +79,15 @@ class FakeRunner:
     bytes_per_token = 1000
 
     def __init__(self, *, paused=False, nan_token=None, deadly_token=None, dies_at_step=None, **limits):
-        sizes = {"context": 256, "page_tokens": 4, "pages": 128, "step_tokens": 16, "step_outputs": 4}
-        self.limits = Limits(vocab=VOCAB, **sizes | limits)
+        sizes = {
+            "vocab": VOCAB,
+            "context": 256,
+            "page_tokens": 4,
+            "pages": 128,
+            "step_tokens": 16,
+            "step_outputs": 4,
+        }
+        self.limits = Limits(**sizes | limits)
         self.nan_token, self.deadly_token, self.dies_at_step = nan_token, deadly_token, dies_at_step
         self.steps, self.draws, self.calls = [], [], []
         self.closed = self.dead = False
@@ -97,6 +104,9 @@ class FakeRunner:
 
     def close(self):
         self.closed = True
+
+    def logits(self, tokens):
+        return logits_after(tokens, self.limits.vocab)
 
     def forward(self, spans, *, read_logits=False):
         limits = self.limits
@@ -122,9 +132,9 @@ class FakeRunner:
             assert positions.tolist() == list(range(stop))
             for length in range(stop - span.outputs + 1, stop + 1):
                 rows.append(
-                    logits_after(tokens[:length]) * (np.nan if self.nan_token in tokens[:length] else 1)
+                    self.logits(tokens[:length]) * (np.nan if self.nan_token in tokens[:length] else 1)
                 )
-        self._rows = np.array(rows, np.float32).reshape(-1, VOCAB)
+        self._rows = np.array(rows, np.float32).reshape(-1, limits.vocab)
         return self._future(self._rows if read_logits else self._rows[:0])
 
     def sample(self, draws):

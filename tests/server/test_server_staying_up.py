@@ -1,0 +1,186 @@
+"""Clients that misbehave, and each turn that a recovery can take, on the fake model."""
+
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import openai
+import pytest
+
+from fake_runner import until
+from rowsplit.errors import DeviceError, InputError
+from rowsplit.server import exchange, recovery
+from server.fake_server import ENDLESS
+
+DEADLY = 1
+
+
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch):
+    monkeypatch.setattr(recovery, "RETRY_SECONDS", 0)
+
+
+def send_unread(server, **request):
+    """A connection that has sent a completion request, and takes in as little as it can."""
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    connection.connect(("127.0.0.1", urlsplit(server.url).port))
+    body = json.dumps({"prompt": "Once", "ignore_eos": True} | request)
+    connection.sendall(
+        f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+    )
+    return connection
+
+
+def text_of(server, prompt="Once", tokens=40):
+    # No token of the reply may be the deadly one.
+    chunks = server.complete(prompt, max_tokens=tokens, stream=True, logit_bias={DEADLY: -100}, **ENDLESS)
+    return "".join(chunk.choices[0].text for chunk in chunks)
+
+
+def fail_while_idle(server, session="fake1"):
+    before = server.metric("recoveries_total")
+    server.model.on_fault(DeviceError(f"The worker of {session} died.", session))
+    until(lambda: server.metric("recoveries_total") > before or server.health()["status"] == "failed")
+
+
+def names(server):
+    return [worker["name"] for worker in server.health()["workers"]]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_in_any_state_cancels_only_its_own_request(start, stream):
+    server = start(step_outputs=3, step_tokens=8)
+    expected = text_of(server)
+    server.model.pause()
+    with ThreadPoolExecutor(1) as pool:
+        staying = pool.submit(text_of, server)
+        until(lambda: server.metric("requests_running") == 1)
+        decoding = send_unread(server, stream=stream)
+        until(lambda: server.metric("requests_waiting") + server.metric("requests_running") == 2)
+        prefilling = send_unread(server, stream=stream, prompt="a" * 2000)
+        until(lambda: server.metric("requests_waiting") + server.metric("requests_running") == 3)
+        server.model.settle(16)
+        queued = send_unread(server, stream=stream)
+        until(lambda: (server.metric("requests_running"), server.metric("requests_waiting")) == (3, 1))
+        for count, connection in enumerate((queued, prefilling, decoding), 1):
+            connection.close()
+            until(lambda count=count: server.metric("requests_finished_total", reason="cancelled") == count)
+        assert server.metric("kv_pages_held") <= 2
+        server.model.resume()
+        assert staying.result() == expected
+
+
+def test_a_reader_that_never_reads_stalls_nobody(server):
+    # Each chunk has the model's name, so this makes 20 MB, more than the sockets between the two can hold.
+    server.service.name = "a" * 50_000
+    with send_unread(server, stream=True, max_tokens=400):
+        until(lambda: server.metric("requests_finished_total", reason="length") == 1)
+        assert server.complete(max_tokens=5, **ENDLESS).usage.completion_tokens == 5
+
+
+def test_a_full_queue_gives_429_and_a_waiting_stream_is_kept_alive(start, monkeypatch):
+    monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.02)
+    server = start(step_outputs=1, max_waiting=1)
+    server.model.pause()
+    with send_unread(server):
+        until(lambda: server.metric("requests_running") == 1)
+        with server.http.stream("POST", "/v1/completions", json={"prompt": "a", "stream": True}) as queued:
+            lines = queued.iter_lines()
+            assert next(lines) == ": waiting"
+            with pytest.raises(openai.RateLimitError) as caught:
+                server.complete(stream=True)
+            assert caught.value.response.headers["retry-after"] == "1"
+
+
+def test_non_finite_logits_fail_only_their_request(start):
+    server = start(nan_token=DEADLY)
+    expected = text_of(server)
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(text_of, server)
+        with pytest.raises(openai.InternalServerError, match="not finite"):
+            server.complete([5, DEADLY])
+        with pytest.raises(openai.APIError, match="not finite"):
+            text_of(server, [5, DEADLY])
+        assert other.result() == expected
+    assert len(server.models) == 1
+
+
+def test_while_the_model_loads_health_says_so(start):
+    server = start(load=False)
+    assert (server.http.get("/health").status_code, server.health()["status"]) == (503, "loading")
+    with pytest.raises(openai.InternalServerError, match="loading"):
+        server.complete()
+
+
+def test_requests_wait_out_a_slow_recovery(server):
+    expected = text_of(server)
+    loaded = threading.Event()
+    server.before_open = lambda without: loaded.wait(60) and None
+    server.model.dies_at_step = len(server.model.steps) + 10
+    with ThreadPoolExecutor(2) as pool:
+        open_stream = pool.submit(text_of, server)
+        until(lambda: server.http.get("/health").status_code == 503)
+        assert server.health() == {"status": "recovering", "reason": "The fake worker died.", "workers": []}
+        newcomer = pool.submit(text_of, server)
+        until(lambda: server.metric("requests_waiting") == 1)
+        loaded.set()
+        assert open_stream.result() == newcomer.result() == expected
+    assert (names(server), server.models[0].closed) == (["fake0", "fake1"], True)
+
+
+@pytest.mark.parametrize("trouble", ["gone", "cannot compute"])
+def test_a_device_that_does_not_come_back_is_left_out(server, trouble):
+    def before_open(without):
+        if "fake0" not in without and trouble == "gone":
+            raise InputError("There is no device fake0.")
+        return {} if "fake0" in without else {"dies_at_step": 0}
+
+    expected = text_of(server)
+    server.before_open = before_open
+    server.model.dies_at_step = len(server.model.steps) + 10
+    assert text_of(server) == expected
+    assert names(server) == ["fake1"]
+    assert all(model.closed for model in server.models[:-1])
+
+
+def test_when_the_rest_cannot_hold_the_model_all_say_why(server):
+    def before_open(without):
+        raise InputError("The model needs 9 GiB.") if without else DeviceError("fake0 is gone.", "fake0")
+
+    server.before_open = before_open
+    server.model.dies_at_step = 10
+    with pytest.raises(openai.APIError, match="needs 9 GiB"):
+        text_of(server)
+    response = server.http.get("/health")
+    assert (response.status_code, response.json()["status"]) == (503, "failed")
+    assert "fake0 is gone. The model needs 9 GiB." in response.json()["reason"]
+    with pytest.raises(openai.InternalServerError, match="needs 9 GiB") as caught:
+        server.chat()
+    assert caught.value.status_code == 503
+
+
+@pytest.mark.parametrize(("rest_fits", "left"), [(True, ["fake0"]), (False, ["fake0", "fake1"])])
+def test_a_device_that_keeps_failing_is_left_out_if_it_can_be_spared(server, rest_fits, left):
+    def before_open(without):
+        if without and not rest_fits:
+            raise InputError("The model needs 9 GiB.")
+
+    server.before_open = before_open
+    for _ in range(recovery.FLAKY_FAULTS):
+        assert names(server) == ["fake0", "fake1"]
+        fail_while_idle(server)
+    assert names(server) == left
+
+
+def test_deadly_requests_are_failed_and_cost_no_device(start):
+    server = start(deadly_token=DEADLY)
+    expected = text_of(server)
+    for _ in range(recovery.FLAKY_FAULTS):
+        with pytest.raises(openai.InternalServerError, match="given up after 3") as caught:
+            server.complete([DEADLY])
+        assert caught.value.response.headers["x-should-retry"] == "false"
+    assert text_of(server) == expected
+    assert names(server) == ["fake0", "fake1"]
