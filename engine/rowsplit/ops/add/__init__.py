@@ -19,7 +19,7 @@ def _reference(call: Call) -> Floats:
     *extra, x = call.inputs
     if "addends" in call.attributes:
         shape = call.attributes["shape"]
-        x = x.sum(axis=1)[:, : call.attributes["width"]].reshape(len(x), *shape)
+        x = x.sum(axis=1, initial=-0.0)[:, : call.attributes["width"]].reshape(len(x), *shape)
     return x + extra[0] if extra else x
 
 

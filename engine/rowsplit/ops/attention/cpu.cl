@@ -47,7 +47,7 @@ OUTLINED void attend_heads(__global float *out, __global const float *q, __globa
         UNROLLED for (int i = 0; i < DIM_RUN; i++) {
           if ((run + i) * LANES % 32 == 0) PREFETCH(next + key * HEAD_DIM + (run + i) * LANES);
           const real value = widen(LOAD_HALVES(page + VALUE_AT(key, (run + i) * LANES)));
-          UNROLLED for (int h = 0; h < HEADS; h++) held[h][i] = real_mul_add((real)((const float *)weights[h])[key], value, held[h][i]);
+          UNROLLED for (int h = 0; h < HEADS; h++) held[h][i] = real_mul_add((real)(((const float *)weights[h])[key]), value, held[h][i]);
         }
       }
       UNROLLED for (int i = 0; i < HEADS * DIM_RUN; i++) sums[i / DIM_RUN][run + i % DIM_RUN] = held[i / DIM_RUN][i % DIM_RUN];

@@ -53,7 +53,7 @@ def _cpu(site: Site, task: Task) -> Launch:
     cache, fan_out = task.node.inputs[1], task.node.attributes["fan_out"]
     batches = -(-fan_out // 4)
     defines = {**cache_defines(site.device, cache), "HEADS": -(-fan_out // batches)}
-    chosen = kernel("attend", *LANES, *_SHARED, "attention/cpu.cl", group_size=1, **defines)
+    chosen = kernel("attend", *_SHARED, *LANES, "attention/cpu.cl", group_size=1, **defines)
     kv_heads = len(task.part(cache, site.rank))
     groups = min(kv_heads * batches * site.rows, 8 * site.device.units)
     return site.launch(chosen, (groups,), task.node.output.name, *_arguments(site, task), kv_heads)

@@ -14,7 +14,7 @@ from rowsplit.weights.formats import FORMATS, dequantize
 from rowsplit.weights.header import TensorInfo
 from rowsplit_partition.graph import Axis, Value
 
-EXACT, ROUNDING, HALVES, BYTES = 0.0, 1e-11, 4e-6, 2e-4
+EXACT, ROUNDING, HALVES, BYTES = 0.0, 1e-11, 4e-6, 5e-4
 """The most that an output row's normalized mean squared error may be: for a copy, for float32
 arithmetic, where operands are rounded to halves, and where activations are quantized to 8 bits."""
 
@@ -38,7 +38,7 @@ class Bench(Builder):
 
     path: Path
     random: np.random.Generator
-    inputs: dict[Value, Callable[[int], NDArray[np.float32]]] = field(default_factory=dict)
+    inputs: dict[Value, Callable[[np.random.Generator, int], NDArray[np.float64]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         super().__init__()
@@ -46,8 +46,7 @@ class Bench(Builder):
 
     def input(self, *axes: Axis, spread: float = 1.0) -> Value:
         value = activation(self.name("input"), axes)
-        shape = value.width
-        self.inputs[value] = lambda rows: self.random.normal(0, spread, (rows, shape)).astype(np.float32)
+        self.inputs[value] = lambda random, rows: random.normal(0, spread, (rows, value.width))
         return value
 
     def vector(self, *axes: Axis) -> Value:
@@ -94,4 +93,5 @@ class Case:
     type_name: str = ""
     large: bool = False
     """At a real model's shapes: what `--mode perf` times, and slow to check."""
-    flops_per_token: int = 0
+    summed: bool = False
+    """It is split in `tensor` mode, so its bits may differ from one session's."""

@@ -39,9 +39,13 @@ KERNEL rope(__global float *out, __global const float *q, __global const float *
   ((head) < heads ? q + q_at + (head) * HEAD_DIM : ((head) < heads + kv_heads ? k : v) + kv_at + ((head) - heads) % kv_heads * HEAD_DIM)
   for (int i = local_id(); q_norm && i < count; i += GROUP_SIZE) {
     __global const float *x = SOURCE(first + i);
-    float squares[4] = {0.0f};
-    UNROLLED for (int dim = 0; dim < HEAD_DIM; dim++) squares[dim % 4] = mul_add(x[dim], x[dim], squares[dim % 4]);
-    factors[i] = 1.0f / root((squares[0] + squares[1] + (squares[2] + squares[3])) / HEAD_DIM + epsilon);
+    float even = 0.0f, odd = 0.0f;
+#pragma unroll 16
+    for (int pair = 0; pair < PAIRS; pair++) {
+      const float2 two = ((__global const float2 *)x)[pair];
+      even = mul_add(two.x, two.x, even), odd = mul_add(two.y, two.y, odd);
+    }
+    factors[i] = 1.0f / root((even + odd) / HEAD_DIM + epsilon);
   }
   group_barrier();
 

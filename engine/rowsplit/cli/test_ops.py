@@ -1,0 +1,100 @@
+"""`rowsplit test-ops`: checks, times or lists the kernels of this machine's devices."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from rowsplit.cli.shared import DevicesFlag, DriverFlag
+from rowsplit.device import Device
+from rowsplit.errors import InputError
+from rowsplit.harness.cases import all_cases, variants
+from rowsplit.harness.check import Verdict, check_cases
+from rowsplit.harness.perf import Speed, time_cases
+from rowsplit.harness.support import support_table
+from rowsplit.ops.common.case import Case
+from rowsplit.options import Options
+from rowsplit.session.blueprint import find_devices
+from rowsplit.session.seats import seat_sessions
+
+MODES = ("test", "perf", "support")
+
+
+def test_ops(
+    op: Annotated[str | None, typer.Option(help="Only this op.")] = None,
+    type_name: Annotated[str | None, typer.Option("--type", help="Only this weight type.")] = None,
+    variant: Annotated[str | None, typer.Option(help="Only this variant; perf takes the best alone.")] = None,
+    mode: Annotated[str, typer.Option(metavar="|".join(MODES))] = "test",
+    large: Annotated[bool, typer.Option("--large", help="Test at an 8B model's shapes instead.")] = False,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    devices: DevicesFlag = None,  # type: ignore[valid-type]
+    driver: DriverFlag = None,  # type: ignore[valid-type]
+    kernel_cache: Annotated[Path | None, typer.Option(help="Where compiled kernels are kept.")] = None,
+) -> None:
+    """Check every kernel against NumPy, whole and split, or time it."""
+    if mode not in MODES:
+        raise InputError(f"--mode is {mode!r}; it takes {', '.join(MODES)}.")
+    cases = [case for case in all_cases() if case.large == (large or mode == "perf")]
+    cases = _only(cases, "--op", op, [case.op for case in cases])
+    cases = _only(cases, "--type", type_name, [case.type_name for case in cases])
+    options = Options(devices, driver=driver or "auto", kernel_cache=kernel_cache)
+    chosen = _devices(options)
+
+    results: list[dict[str, Any]] = _support(chosen, cases, as_json) if mode == "support" else []
+    for device in chosen if mode != "support" else ():
+        offered = variants(device)
+        names = _only(list(offered), "--variant", variant, list(offered))[: 1 if mode == "perf" else None]
+        run = check_cases if mode == "test" else time_cases
+        for result in run(device, {name: offered[name] for name in names}, cases, seed, options.kernel_folder):
+            results.append(asdict(result))
+            print(_line(result), file=sys.stderr if as_json else sys.stdout, flush=True)
+
+    failures = sum(bool(result.get("failure")) for result in results)
+    if as_json:
+        print(json.dumps({"version": 1, "mode": mode, "seed": seed, "failures": failures, "results": results}))
+    elif mode == "test":
+        print(f"{len(results) - failures} passed, {failures} failed")
+    if failures:
+        raise typer.Exit(1)
+
+
+def _only(items: list[Any], flag: str, wanted: str | None, keys: Sequence[str]) -> list[Any]:
+    found = [item for item, key in zip(items, keys, strict=True) if wanted is None or key.lower() == wanted.lower()]
+    if not found:
+        raise InputError(f"{flag} is {wanted!r}; here it takes {', '.join(filter(None, dict.fromkeys(keys)))}.")
+    return found
+
+
+def _devices(options: Options) -> list[Device]:
+    found = find_devices(options)
+    if options.spec is None and not found.devices:
+        raise InputError(" ".join(("This machine has no usable device.", *found.problems)))
+    named = {seat.device.name for seat in seat_sessions(options.spec or (), found)}
+    return [device for device in found.devices if not named or device.name in named]
+
+
+def _support(devices: Sequence[Device], cases: Sequence[Case], quiet: bool) -> list[dict[str, Any]]:
+    table = support_table(devices, cases)
+
+    def show(cells: Iterable[str]) -> None:
+        if not quiet:
+            print("".join(f"{cell:<{26 if n else 16}}" for n, cell in enumerate(cells)).rstrip())
+
+    show(["op", *(f"{device.name} ({next(iter(variants(device)))})" for device in devices)])
+    for (op, type_name), kernels in table.items():
+        show([f"{op} {type_name}", *(" ".join(names) for names in kernels.values())])
+    return [{"op": op, "type": type_name, "kernels": kernels} for (op, type_name), kernels in table.items()]
+
+
+def _line(result: Verdict | Speed) -> str:
+    what = f"{result.device} {result.variant:<10} {result.op:<9} {result.type:<7}{result.case:<38}"
+    if isinstance(result, Speed):
+        rates = f"{result.bytes_per_second / 1e9:9.1f} GB/s {result.flops_per_second / 1e9:11.1f} GFLOP/s"
+        return f"{what} {result.rows:4} rows {result.seconds * 1e6:10.1f} us {rates}"
+    ratio = ",".join(f"{share:g}" for share in result.ratio)
+    return f"{what} {ratio:<10} " + (f"FAILED: {result.failure}" if result.failure else f"ok {result.error:.1e}")

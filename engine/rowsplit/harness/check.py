@@ -1,0 +1,155 @@
+"""Runs trials on sessions and judges them: against the reference, against one session's bits, and for stray writes."""
+
+import hashlib
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rowsplit.device import Device
+from rowsplit.drivers.discovery import Survey
+from rowsplit.errors import DeviceError
+from rowsplit.harness.trial import Trial, Turn
+from rowsplit.ops.common.builder import SAMPLE
+from rowsplit.ops.common.case import Case
+from rowsplit.ops.common.op import Floats
+from rowsplit.ops.common.site import pitch
+from rowsplit.ops.common.tables import DRAWS, STEP
+from rowsplit.session.cluster import Cluster
+from rowsplit.session.deployment import Deployment
+from rowsplit.session.seats import seat_sessions
+from rowsplit.session.session import POISON
+
+_NEAR_THE_WRAP = 2**32 - 5
+_FLOPS_ALLOWED = 1e11
+
+
+@dataclass(frozen=True)
+class Verdict:
+    op: str
+    case: str
+    type: str
+    device: str
+    variant: str
+    ratio: tuple[float, ...]
+    error: float | None
+    """The largest normalized mean squared error of any output row."""
+    tolerance: float
+    failure: str | None
+
+
+class Rig:
+    """Slices of one device, kept for many trials, and started again if a trial brings them down."""
+
+    def __init__(self, device: Device, sessions: int, cache: Path) -> None:
+        self.seats = seat_sessions(((device.name,) * sessions,), Survey((device,)))
+        self._cache = cache
+        self._cluster: Cluster | None = None
+
+    @property
+    def cluster(self) -> Cluster:
+        self._cluster = self._cluster or Cluster(self.seats, self._cache)
+        return self._cluster
+
+    def close(self) -> None:
+        if self._cluster is not None:
+            self._cluster.close()
+        self._cluster = None
+
+
+def check_cases(
+    device: Device,
+    variants: dict[str, Device],
+    cases: Sequence[Case],
+    seed: int,
+    cache: Path,
+    session_counts: Callable[[int], Sequence[int]] = lambda _: (2, 3, 4, 5),
+) -> Iterator[Verdict]:
+    """Each case on each variant: whole, and over the session counts given for its index."""
+    rigs = {count: Rig(device, count, cache) for count in range(1, 6)}
+    try:
+        with tempfile.TemporaryDirectory(prefix="rowsplit-ops-") as folder:
+            for index, case in enumerate(cases):
+                trial = Trial(case, seed, Path(folder) / f"weights{index % 2}")
+                for name, variant in variants.items():
+                    whole_bits: list[bytes] = []
+                    for count in (1, *session_counts(index)):
+                        yield _judge(trial, rigs[count], name, variant, whole_bits)
+    finally:
+        for rig in rigs.values():
+            rig.close()
+
+
+def _judge(trial: Trial, rig: Rig, name: str, variant: Device, whole_bits: list[bytes]) -> Verdict:
+    case, count = trial.case, len(rig.seats)
+    ratio = [float(share) for share in trial.random.integers(1, 6, count)] if count > 1 else [1.0]
+    if count > 3:
+        ratio[trial.random.integers(count)] = 0.0
+    worst, failure, bits = None, None, hashlib.sha256()
+    try:
+        worst, failure = _run(trial, rig, variant, ratio, bits.update)
+    except DeviceError as error:
+        rig.close()
+        failure = str(error)
+    if failure is None and count == 1:
+        whole_bits.append(bits.digest())
+    elif failure is None and not case.summed and whole_bits not in ([], [bits.digest()]):
+        failure = "its bits differ from those of one session"
+    device = rig.seats[0].device.name
+    return Verdict(case.op, case.name, case.type_name, device, name, tuple(ratio), worst, case.tolerance, failure)
+
+
+def _run(
+    trial: Trial, rig: Rig, variant: Device, ratio: Sequence[float], keep: Callable[[bytes], None]
+) -> tuple[float | None, str | None]:
+    # Odd counts go through the host, and even ones through the arena where the device has one.
+    can_share = variant.driver == "cuda" or "clang" in variant.features
+    plan, lowered = trial.lower(rig.seats, variant, ratio, "arena" if can_share and len(ratio) % 2 == 0 else "staged")
+    cluster = rig.cluster
+    deployment = Deployment(cluster, lowered, guarded=True, first_sequence=_NEAR_THE_WRAP)
+    deployment.loaded.result()
+    lead, worst = lowered.programs[plan.lead], 0.0
+    sizes = {value: lead.buffers[lead.homes[value.name]].size_bytes for value in trial.graph.outputs}
+    for turn, expected in zip(trial.turns, trial.expected, strict=True):
+        for value, size in sizes.items():
+            cluster.request({"do": "write", "value": value.name}, bytes([POISON]) * size)
+        write_inputs(cluster, turn).result()
+        submit(deployment, trial, turn).result()
+        for value, size in sizes.items():
+            data = cluster.request({"do": "read", "read": [plan.lead, value.name, size]}).result().payload
+            words = np.frombuffer(data, np.uint32).reshape(-1, pitch(value)).copy()
+            rows = len(expected[value])
+            actual = words[:rows, : value.width].copy().view(np.float32)
+            keep(actual.tobytes())
+            if not np.isfinite(actual).all():
+                row, column = np.argwhere(~np.isfinite(actual))[0]
+                return None, f"with {rows} rows, row {row} column {column} is not finite or was never written"
+            words[:rows, : value.width] = 0xFFFF_FFFF
+            if (words != 0xFFFF_FFFF).any():
+                return None, f"with {rows} rows, it wrote outside them"
+            worst = max(worst, _error(actual, expected[value]))
+            if worst > trial.case.tolerance:
+                return worst, f"with {rows} rows, the error {worst:.1e} is over {trial.case.tolerance:.0e}"
+    broken = [name for names in cluster.request({"do": "guards"}).result().results.values() for name in names]
+    return worst, f"it wrote past an end of {broken[0]}" if broken else None
+
+
+def write_inputs(cluster: Cluster, turn: Turn) -> Future[object]:
+    for value, floats in turn.inputs.items():
+        padded = np.full((len(floats), pitch(value)), np.nan, np.float32)
+        padded[:, : value.width] = floats
+        written = cluster.request({"do": "write", "value": value.name}, padded.tobytes())
+    return written
+
+
+def submit(deployment: Deployment, trial: Trial, turn: Turn, times: int = 1) -> Future[object]:
+    runs = [(section, turn.rows[section]) for section in dict.fromkeys(trial.sections.values())]
+    name, table = (DRAWS, turn.tables.draws) if runs[0][0] == SAMPLE else (STEP, turn.tables.step)
+    return deployment.submit(name, table, runs * times, flops=_FLOPS_ALLOWED * (times if trial.case.large else 0.05))
+
+
+def _error(actual: Floats, expected: Floats) -> float:
+    return float((((actual - expected) ** 2).sum(axis=1) / np.maximum((expected**2).sum(axis=1), 1e-300)).max())

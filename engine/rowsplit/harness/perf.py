@@ -1,0 +1,79 @@
+"""Times the large cases on a whole device, as replayed batches, with more weights than any cache holds."""
+
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from rowsplit.device import Device
+from rowsplit.harness.check import Rig, submit, write_inputs
+from rowsplit.harness.trial import Trial, Turn
+from rowsplit.ops.common.builder import Matrix
+from rowsplit.ops.common.case import Case
+from rowsplit.session.deployment import Deployment
+from rowsplit_partition.graph import Kind
+
+_CACHE_BEATING_BYTES = 200 << 20
+_MOST_COPIES = 24
+_LEAST_SECONDS = 0.03
+
+
+@dataclass(frozen=True)
+class Speed:
+    op: str
+    case: str
+    type: str
+    device: str
+    variant: str
+    rows: int
+    seconds: float
+    bytes_per_second: float
+    flops_per_second: float
+
+
+def time_cases(device: Device, variants: dict[str, Device], cases: Sequence[Case], seed: int, cache: Path) -> Iterator[Speed]:
+    with closing(Rig(device, 1, cache)) as rig, tempfile.TemporaryDirectory(prefix="rowsplit-ops-") as folder:
+        for case in cases:
+            one = Trial(case, seed, Path(folder) / "weights")
+            copies = min(_MOST_COPIES, -(-_CACHE_BEATING_BYTES // _work(one, one.turns[-1])[0]))
+            trial = Trial(case, seed, Path(folder) / "weights", copies if one.graph.nodes[0].held else 1)
+            copies = len(trial.graph.nodes) // len(one.graph.nodes)
+            for name, variant in variants.items():
+                deployment = Deployment(rig.cluster, trial.lower(rig.seats, variant, [1], "auto")[1])
+                deployment.loaded.result()
+                for turn in trial.turns:
+                    write_inputs(rig.cluster, turn).result()
+                    seconds = _seconds(deployment, trial, turn)
+                    size, flops = _work(trial, turn)
+                    rows = max(turn.rows.values())
+                    rates = size / seconds, flops / seconds
+                    yield Speed(case.op, case.name, case.type_name, device.name, name, rows, seconds / copies, *rates)
+
+
+def _seconds(deployment: Deployment, trial: Trial, turn: Turn) -> float:
+    def timed(times: int) -> float:
+        began = time.perf_counter()
+        submit(deployment, trial, turn, times).result()
+        return time.perf_counter() - began
+
+    times = 1
+    while timed(times) < _LEAST_SECONDS:
+        times *= 4
+    return sorted(timed(times) for _ in range(3))[1] / times
+
+
+def _work(trial: Trial, turn: Turn) -> tuple[int, int]:
+    """The least bytes that must be moved, and the floating-point operations."""
+    rows, positions = max(turn.rows.values()), turn.tables.positions
+    size = rows * sum(value.size_bytes for value in (*turn.inputs, *trial.graph.outputs))
+    flops = 0
+    for node in trial.graph.nodes:
+        for value in node.held:
+            if isinstance(value.source, Matrix):
+                size, flops = size + value.size_bytes, flops + 2 * rows * value.width
+            elif value.kind is Kind.STATE and node.op == "attention":
+                size += int(positions.max() + 1) * value.size_bytes
+                flops += 4 * int((positions + 1).sum()) * node.output.width
+    return size, flops

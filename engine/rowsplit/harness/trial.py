@@ -1,0 +1,100 @@
+"""One case made concrete from a seed: its graph, weights and inputs, and what the references make of them."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from rowsplit.device import Device
+from rowsplit.lower.programs import Lowering
+from rowsplit.ops.common.builder import BODY, HEAD, SAMPLE, Matrix
+from rowsplit.ops.common.case import Bench, Case, Step
+from rowsplit.ops.common.op import Call, Floats
+from rowsplit.ops.common.tables import PAGE_TOKENS, Tables, draws_table, step_table
+from rowsplit.ops.table import OPS
+from rowsplit.session.deployment import Lowered
+from rowsplit.session.seats import Seat, choose_transport
+from rowsplit.step import Limits
+from rowsplit.weights.formats import dequantize
+from rowsplit.weights.header import map_tensor
+from rowsplit_partition.graph import Kind, Value
+from rowsplit_partition.plan import Mode, Plan, Request
+from rowsplit_partition.planner import make_plan
+
+_MOST_OUTPUTS = 32
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One step, with its inputs."""
+
+    tables: Tables
+    rows: dict[str, int]
+    """Of each section."""
+    inputs: dict[Value, Floats]
+
+
+class Trial:
+    def __init__(self, case: Case, seed: int, path: Path, copies: int = 1) -> None:
+        """The weights go in the file at `path`. `copies` repeats the graph, with weights of its own."""
+        self.case = case
+        self.random = np.random.default_rng([seed, zlib.crc32(f"{case.op}{case.name}{case.type_name}".encode())])
+        bench = Bench(path, self.random)
+        outputs = tuple(value for _ in range(copies) for value in case.build(bench))
+        self.graph = bench.graph(0, outputs)
+        self.sections = {node.output: node.section for node in self.graph.nodes}
+        readers = {value: node.section for node in self.graph.nodes for value in node.inputs}
+        self.turns = [self._turn(step, bench, readers) for step in case.steps]
+        spans = [span for step in case.steps for span in step.spans]
+        self.limits = Limits(
+            vocab=max(value.width for value in bench.inputs),
+            context=max((span.position + len(span.tokens) for span in spans), default=1),
+            page_tokens=PAGE_TOKENS,
+            pages=1 + max((page for span in spans for page in span.pages), default=0),
+            step_tokens=max(1, *(turn.rows[BODY] for turn in self.turns)),
+            step_outputs=_MOST_OUTPUTS,
+        )
+
+    def lower(self, seats: Sequence[Seat], variant: Device, ratio: Sequence[float], transport: str) -> tuple[Plan, Lowered]:
+        request = Request((tuple(range(len(seats))),), tuple(ratio), Mode.TENSOR if self.case.summed else Mode.ROW)
+        plan = make_plan(self.graph, request)
+        devices = [replace(variant, units=seat.device.units) for seat in seats]
+        lowering = Lowering(plan, devices, self.limits, choose_transport(seats, transport))
+        return plan, Lowered([lowering.program(rank) for rank in range(len(seats))], devices, lowering.fences)
+
+    @cached_property
+    def expected(self) -> list[dict[Value, Floats]]:
+        """For each turn, each output from the whole, unfused graph, as `[rows, width]`."""
+        held = {value: self._held(value) for node in self.graph.nodes for value in node.held}
+        results = []
+        for turn in self.turns:
+            values = held | {v: x.astype(float).reshape(-1, *_shape(v)) for v, x in turn.inputs.items()}
+            for node in self.graph.nodes:
+                call = Call([values[value] for value in node.inputs], node.attributes, turn.tables)
+                values[node.output] = OPS[node.op].reference(call)
+            results.append({value: values[value].reshape(-1, value.width) for value in self.graph.outputs})
+        return results
+
+    def _turn(self, step: Step, bench: Bench, readers: dict[Value, str]) -> Turn:
+        tables = Tables(step_table(step.spans), draws_table(step.draws))
+        rows = {BODY: len(tables.ids), HEAD: len(tables.output_tokens), SAMPLE: len(step.draws)}
+        inputs = {v: make(self.random, rows[readers[v]]).astype(np.float32) for v, make in bench.inputs.items()}
+        return Turn(tables, rows, inputs)
+
+    def _held(self, value: Value) -> Floats:
+        if value.kind is Kind.STATE:
+            heads, *rest = _shape(value)
+            return np.full((heads, self.limits.pages * PAGE_TOKENS, *rest), np.nan, np.float16)
+        if isinstance(value.source, Matrix):
+            tensor = value.source.tensor
+            floats = dequantize(map_tensor(tensor).reshape(tensor.shape[0], -1), tensor.type_name)
+        else:
+            floats = np.array(value.source.literal, np.float32)
+        return floats.astype(float).reshape(_shape(value))
+
+
+def _shape(value: Value) -> list[int]:
+    return [axis.size for axis in value.axes]

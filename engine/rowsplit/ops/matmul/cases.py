@@ -1,0 +1,90 @@
+"""Cases for matmul and for all that fuses into it."""
+
+from functools import partial
+
+from rowsplit.ops.add import add
+from rowsplit.ops.common.case import BYTES, HALVES, Bench, Case, tokens
+from rowsplit.ops.glu import glu
+from rowsplit.ops.matmul import matmul
+from rowsplit.ops.rms_norm import rms_norm
+from rowsplit.weights.formats import FORMATS
+from rowsplit_partition.graph import Axis, Value
+
+
+def _product(bench: Bench, x: Value, type_name: str, *rows: Axis, bias: bool = False) -> Value:
+    y = matmul(bench, x, bench.matrix(type_name, rows, x.axes))
+    return add(bench, bench.vector(*rows), y) if bias else y
+
+
+def _normed(bench: Bench, x: Value) -> Value:
+    return rms_norm(bench, x, bench.vector(*x.axes), 1e-5)
+
+
+def _plain(bench: Bench, type_name: str, rows: int, columns: int, spread: float = 1) -> tuple[Value, ...]:
+    return (_product(bench, bench.input(Axis("in", columns), spread=spread), type_name, Axis("out", rows)),)
+
+
+def _head(bench: Bench) -> tuple[Value, ...]:
+    return (_product(bench, _normed(bench, bench.input(Axis("embed", 4096))), "Q6_K", Axis("vocab", 128256)),)
+
+
+def _qkv(bench: Bench, columns: int, heads: int, kv_heads: int, size: int, bias: bool) -> tuple[Value, ...]:
+    x = _normed(bench, bench.input(Axis("embed", columns), spread=1e5))
+    head, head_dim = Axis("head", heads), Axis("head_dim", size)
+    kv_head = Axis("kv_head", kv_heads, follows=head)
+    parts = ("Q4_K", head), ("Q4_K", kv_head), ("Q6_K", kv_head)
+    products = [_product(bench, x, name, axis, head_dim, bias=bias) for name, axis in parts]
+    # Copies, since a gather of each product as it is made would keep the three from fusing.
+    return tuple(add(bench, bench.input(*y.axes), y) for y in products[::-1])
+
+
+def _gated(bench: Bench, x: Value, type_name: str, rows: int, bias: bool = False) -> Value:
+    x, ffn = _normed(bench, x), Axis("ffn", rows)
+    return glu(bench, _product(bench, x, type_name, ffn, bias=bias), _product(bench, x, type_name, ffn, bias=bias))
+
+
+def _gate(bench: Bench, type_name: str, rows: int, columns: int, bias: bool = False) -> tuple[Value, ...]:
+    return (_gated(bench, bench.input(Axis("embed", columns)), type_name, rows, bias),)
+
+
+def _residual(bench: Bench, type_name: str, rows: int, columns: int, bias: bool = False) -> tuple[Value, ...]:
+    embed = Axis("embed", rows)
+    before = bench.input(embed)
+    return (add(bench, before, _product(bench, bench.input(Axis("in", columns)), type_name, embed, bias=bias)),)
+
+
+def _block(bench: Bench, type_name: str) -> tuple[Value, ...]:
+    x = bench.input(Axis("embed", 96))
+    return (add(bench, x, _product(bench, _gated(bench, x, type_name, 1280), type_name, *x.axes)),)
+
+
+def _case(name: str, build: "partial[tuple[Value, ...]]", type_name: str, *, large: bool = False) -> Case:
+    steps = tokens(1, 32, 512) if large else tokens(1, 3, 31, 33, 130)
+    tolerance = BYTES if FORMATS[type_name].quantized else HALVES
+    return Case("matmul", name, build, steps, tolerance, type_name, large, summed=build.func is _block)
+
+
+def _typed(name: str, build: object, type_name: str, *, large: bool = False, **shape: int) -> Case:
+    return _case(name, partial(build, type_name=type_name, **shape), type_name, large=large)  # type: ignore[arg-type]
+
+
+def _awkward_columns(type_name: str) -> int:
+    entry = FORMATS[type_name]
+    return 1280 if entry.block_groups > 1 else 1120 if entry.quantized else 1126
+
+
+CASES = (
+    *(_typed("203 rows", _plain, name, rows=203, columns=_awkward_columns(name)) for name in FORMATS),
+    _typed("17 rows of one block, near 1e5", _plain, "Q8_0", rows=17, columns=32, spread=100_000),
+    _typed("20003 rows", _plain, "Q8_0", rows=20003, columns=32),
+    _case("norm, three types, biases", partial(_qkv, columns=512, heads=6, kv_heads=2, size=48, bias=True), "Q4_K"),
+    _typed("norm and gate", _gate, "Q4_K", rows=331, columns=512),
+    _typed("norm, biases and gate", _gate, "F16", rows=200, columns=70, bias=True),
+    _typed("bias and residual", _residual, "Q6_K", rows=200, columns=4608, bias=True),
+    _typed("a whole block, summed over sessions", _block, "F16"),
+    _case("8B QKV", partial(_qkv, columns=4096, heads=32, kv_heads=8, size=128, bias=False), "Q4_K", large=True),
+    _typed("8B attention output", _residual, "Q4_K", rows=4096, columns=4096, large=True),
+    _typed("8B gate and up", _gate, "Q4_K", rows=14336, columns=4096, large=True),
+    *(_typed("8B down", _residual, name, rows=4096, columns=14336, large=True) for name in FORMATS),
+    Case("matmul", "8B logits", _head, tokens(1, 32), BYTES, "Q6_K", large=True),
+)

@@ -1,0 +1,44 @@
+"""Cases for rope. What it writes to the cache is checked by attention's cases, which read it back."""
+
+from functools import partial
+
+from rowsplit.ops.common.builder import Vector, vector
+from rowsplit.ops.common.case import ROUNDING, Bench, Case, Step
+from rowsplit.ops.rope import Rotation, kv_cache, rope
+from rowsplit.step import Span
+from rowsplit_partition.graph import Axis, Value
+
+
+def rotated(
+    bench: Bench, heads: int, kv_heads: int, size: int, *, width: int = 0, halved: bool = False, extras: bool = False
+) -> tuple[Value, Value]:
+    """Rotated queries and their cache. `extras` adds head norms, divisors and a magnitude."""
+    head, head_dim, pair = Axis("head", heads), Axis("head_dim", size), Axis("pair", (width or size) // 2)
+    kv_head = Axis("kv_head", kv_heads, follows=head)
+    rates = tuple(0.159 * 1e4 ** (-i / pair.size) for i in range(pair.size))
+    turns = vector(bench.name("turns"), (pair,), Vector(literal=rates))
+    rotation = Rotation(turns, halved, bench.vector(pair), 1.2) if extras else Rotation(turns, halved)
+    norms = (bench.vector(head_dim), bench.vector(head_dim)) if extras else None
+    q, k, v = (bench.input(axis, head_dim) for axis in (head, kv_head, kv_head))
+    cache = kv_cache(bench, kv_head, head_dim)
+    return rope(bench, (q, k, v), cache, rotation, norms, 1e-6), cache
+
+
+def _queries(bench: Bench, shape: tuple[int, int, int], **options: bool | int) -> tuple[Value, ...]:
+    return rotated(bench, *shape, **options)[:1]  # type: ignore[arg-type]
+
+
+def _at(position: int, count: int) -> Step:
+    return Step([Span([0] * count, position, [page % 32 for page in range((position + count) // 32 + 1)], 0)])
+
+
+_STEPS = _at(0, 1), _at(5, 40), _at(131000, 3)
+_DIVIDED = 1e-6
+"""A device's division may be a bit off, and a far position magnifies that."""
+
+CASES = (
+    Case("rope", "neighbours", partial(_queries, shape=(6, 2, 64)), _STEPS, ROUNDING),
+    Case("rope", "halves, partly", partial(_queries, shape=(5, 5, 80), width=32, halved=True), _STEPS, ROUNDING),
+    Case("rope", "norms and divisors", partial(_queries, shape=(8, 1, 64), extras=True), _STEPS[:2], _DIVIDED),
+    Case("rope", "32 heads", partial(_queries, shape=(32, 8, 128)), (_at(9, 1), _at(0, 512)), ROUNDING, large=True),
+)

@@ -1,0 +1,103 @@
+"""Time a model's first layers under other kernel tunings, one line for each, to choose the numbers in ops/.
+
+    tune.py MODEL --rows 1 "" "group_size=256,resident=3"
+    tune.py MODEL --rows 512 --kernels "tokens=128,step=64,ahead=3"
+
+A tuning sets fields of matmul's MatvecTuning (for one row) or Tiling (for more). The time per layer is
+that of replayed batches; the times per kernel come from a profile, in which kernels do not overlap.
+"""
+
+import argparse
+import re
+import statistics
+import time
+from collections import defaultdict
+from contextlib import closing
+from dataclasses import replace
+from unittest.mock import patch
+
+from rowsplit.models.table import build_model
+from rowsplit.ops.common.builder import BODY
+from rowsplit.ops.common.tables import PAGE_TOKENS, STEP, step_table
+from rowsplit.ops.matmul import gpu, tensor_core
+from rowsplit.options import Options
+from rowsplit.session.blueprint import arrange, draft, find_devices
+from rowsplit.session.cluster import Cluster
+from rowsplit.session.deployment import Deployment
+from rowsplit.step import Span
+from rowsplit.weights.header import read_header
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("model")
+parser.add_argument("tunings", nargs="*", default=[""])
+parser.add_argument("--rows", type=int, default=1)
+parser.add_argument("--streams", action="store_true", help="each row is a sequence of its own")
+parser.add_argument("--depth", type=int, default=64)
+parser.add_argument("--layers", type=int, default=8)
+parser.add_argument("--devices", default="gpu0")
+parser.add_argument("--driver", default="auto")
+parser.add_argument("--kernels", action="store_true", help="also give each kernel's time")
+args = parser.parse_intermixed_args()
+
+
+def first_layers(header):
+    """The last layer's body stops after attention, so one more is kept than is wanted."""
+    count = args.layers + 1
+    kept = {n: t for n, t in header.tensors.items() if not n.startswith("blk.") or int(n.split(".")[1]) < count}
+    kept.pop("output.weight", None)
+    kept["token_embd.weight"] = replace(kept["token_embd.weight"], shape=(1024, kept["token_embd.weight"].shape[1]))
+    return replace(header, tensors=kept, metadata={**header.metadata, f"{header.architecture}.block_count": count})
+
+
+def lowered_with(tuning):
+    fields = {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", tuning)}
+    module, name = (gpu, "matvec_tuning") if args.rows == 1 else (tensor_core, "tiling_for")
+    usual = getattr(module, name)
+    with patch.object(module, name, lambda *where: replace(usual(*where), **fields)):
+        lowered = draft(model, options, arrangement).lowered
+    only = [{BODY: dict([next((n, run) for n, run in p.sections[BODY].items() if n >= args.rows)])} for p in lowered.programs]
+    return replace(lowered, programs=[replace(p, sections=s) for p, s in zip(lowered.programs, only, strict=True)])
+
+
+def seconds(deployment, times):
+    began = time.perf_counter()
+    for submitted in [deployment.submit(STEP, table, [(BODY, args.rows)], flops=1e12) for _ in range(times)]:
+        submitted.result()
+    return (time.perf_counter() - began) / times
+
+
+def kernel_times(deployment):
+    found = defaultdict(list)
+    for _ in range(2):
+        spans = deployment.submit(STEP, table, [(BODY, args.rows)], flops=1e12, profile=True).result().results[0]
+    for kind, label, start, end in spans:
+        layer, _, name = label.split()[-1].split("+")[0].rpartition(".")
+        tensor = header.tensors.get(f"blk.{layer}.{name.replace('attn_q', 'attn_v')}.weight")
+        short = name.split("_")[-1] + (f":{tensor.type_name}" if tensor and kind.startswith("mat") else "")
+        found[short if kind.startswith(("mat", "tiled", "rope", "att")) else f"{kind[:4]}:{short}"].append(end - start)
+    return " ".join(f"{name} {statistics.median(each) * 1e6:.1f}" for name, each in found.items() if len(each) > 1)
+
+
+header = first_layers(read_header(args.model))
+model = build_model(header)
+streams, length = (args.rows, 1) if args.streams else (1, args.rows)
+pages = -(-(args.depth + length) // PAGE_TOKENS)
+spans = [Span(range(5, 5 + length), args.depth, range(n * pages, (n + 1) * pages), 0) for n in range(streams)]
+table = step_table(spans)
+options = Options(
+    args.devices,
+    context=pages * PAGE_TOKENS,
+    kv_tokens=streams * pages * PAGE_TOKENS,
+    driver=args.driver,
+    step_tokens=max(args.rows, 32),
+)
+arrangement = arrange(options, find_devices(options))
+with closing(Cluster(arrangement.seats, options.kernel_folder)) as cluster:
+    for tuning in args.tunings:
+        deployment = Deployment(cluster, lowered_with(tuning))
+        deployment.loaded.result()
+        times = max(1, int(0.02 / seconds(deployment, 2)))
+        best = min(seconds(deployment, times) for _ in range(4)) / (args.layers + 0.3)
+        print(f"{tuning or 'as shipped'}: {best * 1e6:.1f} us a layer", flush=True)
+        if args.kernels:
+            print("   ", kernel_times(deployment), flush=True)
