@@ -166,9 +166,9 @@ class Scheduler:
             recoveries=self._recoveries,
         )
 
-    def close(self) -> None:
+    def close(self, why: Exception | None = None) -> None:
         """Fail the open requests and stop. This waits for a recovery under way, but for no step."""
-        self._refuse(RowsplitError("The engine is closed; open a new one."))
+        self._refuse(why or RowsplitError("The engine is closed; open a new one."))
         self._inbox.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join()

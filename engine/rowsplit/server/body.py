@@ -6,7 +6,7 @@ leave the answer as it is.
 
 import asyncio
 import json
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 
@@ -95,7 +95,7 @@ class Fields:
             value = int(value)
         if value is not None and type(value) is not kind:
             self.refuse(name, f"must be {_KINDS[kind]}")
-        return cast("_T | None", value)
+        return value
 
     def required(self, name: str, kind: type[_T]) -> _T:
         value = self.optional(name, kind)

@@ -27,6 +27,8 @@ _FLAKY_SECONDS = 300.0
 RETRY_SECONDS = 1.0
 """Before the second try at a plan. A driver takes a moment to free a dead process's memory."""
 
+_SHUTTING_DOWN = "The server is shutting down."
+
 _log = logging.getLogger(__name__)
 
 
@@ -59,7 +61,7 @@ class Keeper:
     def close(self) -> None:
         """Fail the open requests, give up a recovery under way, and end the workers."""
         self._closing.set()
-        self.scheduler.close()
+        self.scheduler.close(DeviceError(_SHUTTING_DOWN))
         model, self.model = self.model, None
         if model is not None:
             model.close()
@@ -74,7 +76,7 @@ class Keeper:
 
         def progress(message: str) -> None:
             if self._closing.is_set():
-                raise RowsplitError("The server is shutting down.")
+                raise RowsplitError(_SHUTTING_DOWN)
             _log.info("%s", message)
 
         model = self._open_model(progress, without=without, on_fault=on_fault)
@@ -127,7 +129,7 @@ class Keeper:
         while True:
             for pause in (0.0, RETRY_SECONDS):
                 if self._closing.wait(pause):
-                    raise DeviceError("The server is shutting down.")
+                    raise DeviceError(_SHUTTING_DOWN)
                 try:
                     return self._open(self._left_out)
                 except (RowsplitError, OSError) as failure:

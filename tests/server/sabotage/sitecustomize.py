@@ -1,0 +1,37 @@
+"""Faults inside real workers. Python loads this by its name; files in the folder SABOTAGE switch them on."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+DEADLY_ROWS = 200
+
+
+def sabotage(switches):
+    from rowsplit.session.session import Session
+
+    run, load_weights = Session.run, Session.load_weights
+
+    def faulty_run(self, section, rows, *timing):
+        if (switches / "slow").exists():
+            time.sleep(0.02)
+        if self.program.rank == 1 and (switches / "error").exists():
+            (switches / "error").unlink()
+            raise RuntimeError("CL_OUT_OF_RESOURCES")
+        if rows >= DEADLY_ROWS and (switches / "deadly").exists():
+            os._exit(70)
+        run(self, section, rows, *timing)
+
+    def faulty_load_weights(self, progress):
+        while (switches / "stuck").exists():
+            time.sleep(0.05)
+        if (switches / f"gone {self.program.rank}").exists():
+            raise RuntimeError("CL_DEVICE_NOT_AVAILABLE")
+        load_weights(self, progress)
+
+    Session.run, Session.load_weights = faulty_run, faulty_load_weights
+
+
+if "rowsplit.session.worker" in sys.orig_argv:
+    sabotage(Path(os.environ["SABOTAGE"]))
