@@ -22,7 +22,7 @@ class Device:
     sm: int = 0
     """NVIDIA's compute capability, such as 90; 0 rules out every NVIDIA-only kernel."""
     features: tuple[str, ...] = ()
-    """Of a CPU: `clang` where kernels may use Clang's builtins, and then `avx2`, `avx512vnni`, `x86_linux`."""
+    """Of a CPU: `clang` where kernels may use Clang's builtins, then `avx2`, `avx512vnni`, `x86_linux`."""
     runtime: str = ""
     """The driver's name and version."""
     address: tuple[int, ...] = ()
@@ -44,4 +44,5 @@ class Device:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        return cls(**{key: tuple(item) if isinstance(item, list) else item for key, item in fields.items()})
+        frozen: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}
+        return cls(**frozen)

@@ -66,6 +66,8 @@ class Load:
     unit_bytes: int | None = None
     """How a matrix is interleaved (see weights/repack.py); None for a vector, which becomes float32."""
     literal: tuple[float, ...] = ()
+    stacked: tuple[int, int] = (1, 0)
+    """For a stack of matrices, each cut alike: how many there are, and the rows from one to the next."""
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ def verify(plan: Plan) -> None:
     whole_on: dict[Value, set[int]] = defaultdict(set)
 
     def require(value: Value, rank: int, part: Range, reader: str) -> None:
-        if value in made and rank not in whole_on[value]:
-            if not held(made[value], rank, value.axes[0]).contains(part):
-                raise PlanError(f"{reader} on rank {rank} reads [{part}] of {value.name}, which is not there")
+        given = value not in made or rank in whole_on[value]
+        if not given and not held(made[value], rank, value.axes[0]).contains(part):
+            raise PlanError(f"{reader} on rank {rank} reads [{part}] of {value.name}, which is not there")
 
     for step in plan.steps:
         if isinstance(step, Task):

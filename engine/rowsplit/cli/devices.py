@@ -11,7 +11,7 @@ from rowsplit.options import Options
 
 
 def devices(
-    driver: DriverFlag = None,  # type: ignore[valid-type]
+    driver: DriverFlag = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """List this machine's devices."""

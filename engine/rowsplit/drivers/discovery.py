@@ -83,7 +83,7 @@ def _host_cpu() -> Device:
 
 
 def _best_cpu(cpu: Device, runtimes: list[Device], problems: list[str]) -> list[Device]:
-    """The CPU under the newest PoCL that works, since only PoCL has the x86 builtins; else under any runtime."""
+    """The CPU under the newest PoCL that works, as only PoCL has x86 builtins; else under any runtime."""
 
     def merit(runtime: Device) -> tuple[bool, list[int]]:
         return runtime.runtime.startswith(_POCL), [
@@ -115,7 +115,7 @@ def _best_cpu(cpu: Device, runtimes: list[Device], problems: list[str]) -> list[
 
 def _remedy(runtime: Device, reason: str) -> str:
     if shutil.which("ld") is None or re.search(r"link|\bld\b|cannot find -l|crt\w*\.o", reason):
-        remedy = "it needs a linker and the C library's development files (on Debian: apt install binutils libc6-dev)"
+        remedy = "it needs a linker and libc's development files (on Debian: apt install binutils libc6-dev)"
     else:
         remedy = "it may not know this CPU, so install a newer PoCL (on Debian: apt install pocl-opencl-icd)"
     return f"{runtime.runtime} cannot run a kernel ({reason}); {remedy}."

@@ -46,18 +46,19 @@ class Driver:
         if (source, options) in self._built:
             return self._built[source, options]
         key = (source, options, device.label, device.runtime)
-        program = self._from_binary(self._cache.read(*key), options)
+        program: Any = self._from_binary(self._cache.read(*key), options)
         if program is None:
             # pyopencl's own Program would add a second cache, and generate Python code for every kernel.
             program = cl._cl._Program(self.context, source)
             try:
                 program._build(options=options.encode(), devices=None)
             except cl.Error as error:
-                log = program.get_build_info(self.device, cl.program_build_info.LOG)
+                log = str(program.get_build_info(self.device, cl.program_build_info.LOG))
                 raise DeviceError(f"could not compile {module.files[-1]}: {log.strip() or error}") from None
             # PoCL keeps its own cache, and would compile each kernel a second time to make a binary.
             if "clang" not in device.features:
-                self._cache.write(bytes(program.get_info(cl.program_info.BINARIES)[0]), *key)
+                binaries: Any = program.get_info(cl.program_info.BINARIES)
+                self._cache.write(bytes(binaries[0]), *key)
         self._built[source, options] = program
         return program
 
@@ -193,7 +194,7 @@ class Queue:
         return kernel
 
     def _copy_rows(self, to: Any, source: Any, start: int, stop: int, pitch_bytes: int, rows: int) -> None:
-        event = cl.enqueue_copy(
+        event = cl.enqueue_copy(  # type: ignore[call-overload]
             self._queue,
             to,
             source,

@@ -34,8 +34,8 @@ typedef unsigned long long ulong;
 #define LARGE_LOCAL(name) __local uchar name[LARGE_LOCAL_BYTES] __attribute__((aligned(128)))
 #define group_id(axis) ((int)get_group_id(axis))
 #define group_count(axis) ((int)get_num_groups(axis))
-#define make_float4(...) ((float4)(__VA_ARGS__))
-#define make_uint4(...) ((uint4)(__VA_ARGS__))
+#define make_float4(x, y, z, w) ((float4)(x, y, z, w))
+#define make_uint4(x, y, z, w) ((uint4)(x, y, z, w))
 #if GROUP_SIZE == 1
 #define local_id() 0
 #define group_barrier()

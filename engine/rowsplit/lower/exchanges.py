@@ -6,7 +6,7 @@ from typing import Literal
 
 from rowsplit.ops.common.site import Site, kernel, pitch
 from rowsplit.ops.common.tables import FENCE_BASE
-from rowsplit.program import BOARD, FENCES, HostExchange, Launch
+from rowsplit.program import BOARD, FENCES, Argument, HostExchange, Launch
 from rowsplit_collectives.protocol import Action, Exchange, Fence, Put
 from rowsplit_partition.graph import Value
 from rowsplit_partition.placement import Collective
@@ -66,7 +66,15 @@ def _kernel_for(site: Site, transport: Transport, action: Action, buffer: str, l
         peers = sum(1 << peer for peer in action.peers)
         masks = [(peers >> shift & 0xFFFF_FFFF ^ 1 << 31) - (1 << 31) for shift in (0, 32)]
         fences = FENCES if transport.on_device else BOARD
-        arguments = (fences, BOARD, site.counts[0], FENCE_BASE, action.index, site.rank, *masks)
+        arguments: tuple[Argument, ...] = (
+            fences,
+            BOARD,
+            site.counts[0],
+            FENCE_BASE,
+            action.index,
+            site.rank,
+            *masks,
+        )
         return site.launch(chosen, (1,), f"wait {label}", *arguments)
     slot = slot_name(action.slot)
     start, stop, row = (size // _COPY_UNIT_BYTES for size in (action.start, action.stop, action.pitch_bytes))

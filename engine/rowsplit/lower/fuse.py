@@ -45,6 +45,9 @@ class Unit:
 
 Step = Unit | Transfer
 
+_NORMING = ("matmul", "experts")
+"""Ops whose kernels can apply a norm to their first input."""
+
 
 class Fuser:
     def __init__(self, plan: Plan) -> None:
@@ -77,6 +80,11 @@ class Fuser:
                 norm = norms.get(step.node.inputs[0])
                 tasks = self._projection(step, pending)
                 steps.append(Unit("matmul", (norm, *tasks) if norm else tuple(tasks), self.stacks))
+            elif fused and step.node.op == "experts":
+                norm, tail = norms.get(step.node.inputs[0]), self._consumer(pending, "add", step)
+                if tail:
+                    pending.pop()
+                steps.append(Unit("experts", tuple(filter(None, (norm, step, tail))), self.stacks))
             else:
                 steps.append(Unit(step.node.op, (step,), self.stacks))
         return steps
@@ -96,12 +104,12 @@ class Fuser:
         return found[::-1]
 
     def _is_absorbed_norm(self, node: Node) -> bool:
-        only_matmuls = all(reader.op == "matmul" for reader in self._readers[node.output])
+        absorbed = all(reader.op in _NORMING for reader in self._readers[node.output])
         whole_row = len(node.output.axes) == 1
-        return node.op == "rms_norm" and whole_row and only_matmuls and node.output not in self._kept
+        return node.op == "rms_norm" and whole_row and absorbed and node.output not in self._kept
 
     def _consumer(self, pending: Sequence[Task | Transfer], op: str, *producers: Task) -> Task | None:
-        """The next step, if it is of this op and is the only use of the producers' outputs, its last inputs."""
+        """The next step, if it is of this op and alone uses the producers' outputs, as its last inputs."""
         step = pending[-1] if pending else None
         outputs = tuple(task.node.output for task in producers)
         if not isinstance(step, Task) or step.node.op != op or step.node.inputs[-len(outputs) :] != outputs:

@@ -22,7 +22,7 @@ _PAGE_BYTES = 4096
 
 
 def buckets(device: Device, most_rows: int) -> list[int]:
-    """The row counts that batches are recorded for. A CPU's kernels do no work for rows that are not there."""
+    """The row counts that batches are recorded for. A CPU does no work for rows that are not there."""
     if device.driver == "reference":
         return [most_rows]
     if device.kind == "cpu" or most_rows == 1:

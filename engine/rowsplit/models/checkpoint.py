@@ -62,8 +62,8 @@ class Checkpoint:
     def check_all_used(self) -> None:
         if self._unused:
             raise self.refuse(
-                f"has the tensor {next(iter(self._unused))}, which rowsplit's {self.header.architecture} would "
-                "ignore and so answer wrongly; use a model without it"
+                f"has the tensor {next(iter(self._unused))}, which rowsplit's {self.header.architecture} "
+                "would ignore and so answer wrongly; use a model without it"
             )
 
     def _bad(self, key: str, value: object, wanted: str) -> InputError:
@@ -88,7 +88,7 @@ class Checkpoint:
         tensor = self._tensor(name)
         if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:
             raise self.refuse(
-                f"has {name} with the shape {list(tensor.shape)} where its hyperparameters say {list(shape)}; "
-                "convert or download it again"
+                f"has {name} with the shape {list(tensor.shape)} where its hyperparameters say "
+                f"{list(shape)}; convert or download it again"
             )
         return tensor

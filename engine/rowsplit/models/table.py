@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from rowsplit.models import llama
 from rowsplit.models.blocks import Decoder
 from rowsplit.models.checkpoint import Checkpoint
+from rowsplit.ops.common.tables import PAGE_TOKENS
+from rowsplit.step import Limits
 from rowsplit.weights.header import Header
 from rowsplit_partition.graph import Graph
 
@@ -21,6 +23,9 @@ class Model:
     graph: Graph
     vocab: int
     trained_context: int
+
+    def limits(self, context: int, pages: int, step_tokens: int, step_outputs: int) -> Limits:
+        return Limits(self.vocab, context, PAGE_TOKENS, pages, step_tokens, step_outputs)
 
 
 def build_model(header: Header) -> Model:

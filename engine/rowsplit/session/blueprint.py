@@ -1,4 +1,4 @@
-"""From a model's header and the options to one Program per session. It reads no weight and opens no device."""
+"""From a model and the options to one Program per session. It reads no weight and opens no device."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -88,7 +88,7 @@ def draft(model: Model, options: Options, arrangement: Arrangement) -> Blueprint
     context = options.context or min(model.trained_context, options.kv_tokens or DEFAULT_CONTEXT)
     pages = -(-(options.kv_tokens or context) // PAGE_TOKENS)
     step_tokens = max(options.step_tokens or STEP_TOKENS, 1)
-    limits = Limits(model.vocab, context, PAGE_TOKENS, pages, step_tokens, min(options.streams, step_tokens))
+    limits = model.limits(context, pages, step_tokens, min(options.streams, step_tokens))
     blueprint = Blueprint(arrangement, plan, limits)
     _check_fit(blueprint, options.memory_caps)
     return blueprint
@@ -115,7 +115,7 @@ def _check_fit(blueprint: Blueprint, caps: Sequence[int] | Mapping[str, int]) ->
         need = sum(size for size, seat in zip(needs, seats, strict=True) if seat.device.name == device.name)
         limits.append((device.name, need, min(cap, device.memory_bytes)))
     if not isinstance(caps, Mapping) and caps:
-        limits += zip((seat.name for seat in seats), needs, caps * len(seats), strict=False)
+        limits += zip((seat.name for seat in seats), needs, list(caps) * len(seats), strict=False)
     for name, need, cap in limits:
         if need > cap:
             raise InputError(

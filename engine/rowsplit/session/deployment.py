@@ -49,7 +49,7 @@ class Deployment:
                 "device": lowered.devices[ranks[0]].to_json(),
                 "guarded": guarded,
                 "first_sequence": first_sequence,
-                "empty_tables": dict.fromkeys((STEP, DRAWS), list(empty)),
+                "empty_tables": dict.fromkeys((STEP, DRAWS), tuple(empty)),
             }
 
         def ready(answers: Answers) -> dict[int, dict[str, int]]:

@@ -1,4 +1,4 @@
-"""Turns a device spec into sessions: each one's slice of a device, its worker, and the transport between them."""
+"""Turns a device spec into sessions: each one's slice of a device, its worker, and their transport."""
 
 import os
 from collections import Counter
@@ -85,8 +85,8 @@ def choose_transport(seats: Sequence[Seat], wanted: str) -> Transport:
     unable = next((d for d in devices if d.driver != "cuda" and "clang" not in d.features), None)
     if wanted == "arena" and unable is not None and len(seats) > 1:
         raise InputError(
-            f"The arena transport needs CUDA or PoCL, and {unable.name} is under {unable.runtime or unable.driver}; "
-            "use --transport staged."
+            f"The arena transport needs CUDA or PoCL, and {unable.name} is under "
+            f"{unable.runtime or unable.driver}; use --transport staged."
         )
     # A spinning kernel would take its core from the very peer that it waits for.
     if wanted == "staged" or unable is not None or (wanted == "auto" and any(s.shares_cores for s in seats)):

@@ -6,6 +6,7 @@ with an unsigned code; a float type is treated as blocks of one group.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -73,10 +74,10 @@ def decoder_files(formats: Iterable[Format]) -> tuple[str, ...]:
     return tuple(f"rowsplit/weights/blocks/{name}.cl" for name in ("fields", *names, "decode"))
 
 
-def decoder_defines(formats: Iterable[Format], device_unit_bytes: int) -> dict[str, int | str]:
+def decoder_defines(formats: Iterable[Format], device_unit_bytes: int) -> dict[str, Any]:
     """Each format's constants packed in one number, as blocks/format.cl unpacks them, and their lists."""
     used = sorted(set(formats), key=lambda entry: entry.name)
-    defines: dict[str, int | str] = {}
+    defines: dict[str, Any] = {}
     for number, entry in enumerate(used):
         fields = (entry.block_bytes, entry.block_groups, entry.code_bits, entry.zero, entry.scales_per_group)
         packed = bytes((*fields, entry.has_minimum, entry.unit_bytes(device_unit_bytes), number))

@@ -37,9 +37,15 @@ _8B = partial(_attend, shape=(32, 8, 128))
 
 CASES = (
     *(
-        Case("attention", "{} heads on {}, of {}".format(*shape), partial(_attend, shape=shape), _MIXED, HALVES)
+        Case(
+            "attention", "{} heads on {}, of {}".format(*shape), partial(_attend, shape=shape), _MIXED, HALVES
+        )
         for shape in _SHAPES
     ),
-    Case("attention", "normed heads, 750 keys", partial(_attend, shape=(6, 2, 64), extras=True), _LONG, HALVES),
-    Case("attention", "32 heads on 8, of 128", _8B, list(_history(*[{0: 512}] * 4, {0: 1})), HALVES, large=True),
+    Case(
+        "attention", "normed heads, 750 keys", partial(_attend, shape=(6, 2, 64), extras=True), _LONG, HALVES
+    ),
+    Case(
+        "attention", "32 heads on 8, of 128", _8B, list(_history(*[{0: 512}] * 4, {0: 1})), HALVES, large=True
+    ),
 )

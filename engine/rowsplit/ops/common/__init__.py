@@ -1,1 +1,1 @@
-"""What all ops share: the graph builder, the step tables, and the view of a session that kernels are chosen in."""
+"""What all ops share: the graph builder, the step tables, and a session as its kernels see it."""

@@ -38,7 +38,9 @@ class Bench(Builder):
 
     path: Path
     random: np.random.Generator
-    inputs: dict[Value, Callable[[np.random.Generator, int], NDArray[np.float64]]] = field(default_factory=dict)
+    inputs: dict[Value, Callable[[np.random.Generator, int], NDArray[np.float64]]] = field(
+        default_factory=dict
+    )
 
     def __post_init__(self) -> None:
         super().__init__()

@@ -101,7 +101,7 @@ class Tables:
         """The KV slot of every position of a token's sequence, up to its own."""
         pages = self.step[self.step[HEADER_WORDS + 2 * self.step[TOKEN_COUNT] + token] :]
         positions = np.arange(self.positions[token] + 1)
-        return pages[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+        return np.add(pages[positions // PAGE_TOKENS] * PAGE_TOKENS, positions % PAGE_TOKENS, dtype=np.intp)
 
     def draw(self, row: int, vocab: int) -> Draw:
         fields = _DRAW.unpack_from(self.draws.data, 4 * (HEADER_WORDS + DRAW_WORDS * row))

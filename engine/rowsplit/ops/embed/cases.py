@@ -16,10 +16,14 @@ def _look_up(bench: Bench, type_name: str) -> tuple[Value, ...]:
     entry, last_draws = FORMATS[type_name], drawn_tokens()
     width = 3 * entry.block_weights if entry.quantized else 70
     bench.inputs[last_draws] = lambda random, rows: random.integers(_VOCAB, size=(rows, 1)).astype(float)
-    return (embed(bench, bench.matrix(type_name, (Axis("vocab", _VOCAB),), (Axis("embed", width),)), last_draws),)
+    return (
+        embed(bench, bench.matrix(type_name, (Axis("vocab", _VOCAB),), (Axis("embed", width),)), last_draws),
+    )
 
 
-_STEPS = [Step([Span(ids, 0, [0, 0], 0)]) for ids in ([_VOCAB - 1], [drawn(2), *range(0, _VOCAB, 6), drawn(0)])]
+_STEPS = [
+    Step([Span(ids, 0, [0, 0], 0)]) for ids in ([_VOCAB - 1], [drawn(2), *range(0, _VOCAB, 6), drawn(0)])
+]
 
 CASES = tuple(
     Case("embed", "given and drawn tokens", partial(_look_up, type_name=name), _STEPS, ROUNDING, name)

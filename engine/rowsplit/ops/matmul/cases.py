@@ -1,5 +1,6 @@
 """Cases for matmul and for all that fuses into it."""
 
+from collections.abc import Callable
 from functools import partial
 
 from rowsplit.ops.add import add
@@ -40,7 +41,9 @@ def _qkv(bench: Bench, columns: int, heads: int, kv_heads: int, size: int, bias:
 
 def _gated(bench: Bench, x: Value, type_name: str, rows: int, bias: bool = False) -> Value:
     x, ffn = _normed(bench, x), Axis("ffn", rows)
-    return glu(bench, _product(bench, x, type_name, ffn, bias=bias), _product(bench, x, type_name, ffn, bias=bias))
+    return glu(
+        bench, _product(bench, x, type_name, ffn, bias=bias), _product(bench, x, type_name, ffn, bias=bias)
+    )
 
 
 def _gate(bench: Bench, type_name: str, rows: int, columns: int, bias: bool = False) -> tuple[Value, ...]:
@@ -50,7 +53,9 @@ def _gate(bench: Bench, type_name: str, rows: int, columns: int, bias: bool = Fa
 def _residual(bench: Bench, type_name: str, rows: int, columns: int, bias: bool = False) -> tuple[Value, ...]:
     embed = Axis("embed", rows)
     before = bench.input(embed)
-    return (add(bench, before, _product(bench, bench.input(Axis("in", columns)), type_name, embed, bias=bias)),)
+    return (
+        add(bench, before, _product(bench, bench.input(Axis("in", columns)), type_name, embed, bias=bias)),
+    )
 
 
 def _block(bench: Bench, type_name: str) -> tuple[Value, ...]:
@@ -64,8 +69,10 @@ def _case(name: str, build: "partial[tuple[Value, ...]]", type_name: str, *, lar
     return Case("matmul", name, build, steps, tolerance, type_name, large, summed=build.func is _block)
 
 
-def _typed(name: str, build: object, type_name: str, *, large: bool = False, **shape: int) -> Case:
-    return _case(name, partial(build, type_name=type_name, **shape), type_name, large=large)  # type: ignore[arg-type]
+def _typed(
+    name: str, build: Callable[..., tuple[Value, ...]], type_name: str, *, large: bool = False, **shape: int
+) -> Case:
+    return _case(name, partial(build, type_name=type_name, **shape), type_name, large=large)
 
 
 def _awkward_columns(type_name: str) -> int:
@@ -77,12 +84,18 @@ CASES = (
     *(_typed("203 rows", _plain, name, rows=203, columns=_awkward_columns(name)) for name in FORMATS),
     _typed("17 rows of one block, near 1e5", _plain, "Q8_0", rows=17, columns=32, spread=100_000),
     _typed("20003 rows", _plain, "Q8_0", rows=20003, columns=32),
-    _case("norm, three types, biases", partial(_qkv, columns=512, heads=6, kv_heads=2, size=48, bias=True), "Q4_K"),
+    _case(
+        "norm, three types, biases",
+        partial(_qkv, columns=512, heads=6, kv_heads=2, size=48, bias=True),
+        "Q4_K",
+    ),
     _typed("norm and gate", _gate, "Q4_K", rows=331, columns=512),
     _typed("norm, biases and gate", _gate, "F16", rows=200, columns=70, bias=True),
     _typed("bias and residual", _residual, "Q6_K", rows=200, columns=4608, bias=True),
     _typed("a whole block, summed over sessions", _block, "F16"),
-    _case("8B QKV", partial(_qkv, columns=4096, heads=32, kv_heads=8, size=128, bias=False), "Q4_K", large=True),
+    _case(
+        "8B QKV", partial(_qkv, columns=4096, heads=32, kv_heads=8, size=128, bias=False), "Q4_K", large=True
+    ),
     _typed("8B attention output", _residual, "Q4_K", rows=4096, columns=4096, large=True),
     _typed("8B gate and up", _gate, "Q4_K", rows=14336, columns=4096, large=True),
     *(_typed("8B down", _residual, name, rows=4096, columns=14336, large=True) for name in FORMATS),

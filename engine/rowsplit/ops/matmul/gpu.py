@@ -12,12 +12,12 @@ from rowsplit.weights.formats import TILE_ROWS, Format
 @dataclass(frozen=True)
 class MatvecTuning:
     group_size: int = 512
-    resident: int = 2
+    resident: int = 1
     groups_per_unit: int = 1
     fetch_early: int = 1
     """Whether the first span goes to registers before the activations are awaited."""
     warm_before: int = 0
-    warm_after: int = 1
+    warm_after: int = 0
     """Spans brought into the second-level cache before, and after, the activations are awaited."""
     trigger: int = 1
     """The next kernel may start: 0 at once, 1 when the activations are there, 2 at the last turn."""

@@ -10,7 +10,14 @@ from rowsplit_partition.graph import Axis, Value
 
 
 def rotated(
-    bench: Bench, heads: int, kv_heads: int, size: int, *, width: int = 0, halved: bool = False, extras: bool = False
+    bench: Bench,
+    heads: int,
+    kv_heads: int,
+    size: int,
+    *,
+    width: int = 0,
+    halved: bool = False,
+    extras: bool = False,
 ) -> tuple[Value, Value]:
     """Rotated queries and their cache. `extras` adds head norms, divisors and a magnitude."""
     head, head_dim, pair = Axis("head", heads), Axis("head_dim", size), Axis("pair", (width or size) // 2)
@@ -38,7 +45,18 @@ _DIVIDED = 1e-6
 
 CASES = (
     Case("rope", "neighbours", partial(_queries, shape=(6, 2, 64)), _STEPS, ROUNDING),
-    Case("rope", "halves, partly", partial(_queries, shape=(5, 5, 80), width=32, halved=True), _STEPS, ROUNDING),
-    Case("rope", "norms and divisors", partial(_queries, shape=(8, 1, 64), extras=True), _STEPS[:2], _DIVIDED),
-    Case("rope", "32 heads", partial(_queries, shape=(32, 8, 128)), (_at(9, 1), _at(0, 512)), ROUNDING, large=True),
+    Case(
+        "rope", "halves, partly", partial(_queries, shape=(5, 5, 80), width=32, halved=True), _STEPS, ROUNDING
+    ),
+    Case(
+        "rope", "norms and divisors", partial(_queries, shape=(8, 1, 64), extras=True), _STEPS[:2], _DIVIDED
+    ),
+    Case(
+        "rope",
+        "32 heads",
+        partial(_queries, shape=(32, 8, 128)),
+        (_at(9, 1), _at(0, 512)),
+        ROUNDING,
+        large=True,
+    ),
 )

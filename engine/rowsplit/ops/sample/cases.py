@@ -25,23 +25,42 @@ def _sample(bench: Bench, vocab: int = _VOCAB, flaws: tuple[float, ...] = ()) ->
 
 
 def _steps(*draws: Draw, rows: int = 24) -> list[Step]:
-    return [Step((), [replace(draw, noise=0x9E3779B97F4A7C15 * row % 2**64) for row in range(rows)]) for draw in draws]
+    return [
+        Step((), [replace(draw, noise=0x9E3779B97F4A7C15 * row % 2**64) for row in range(rows)])
+        for draw in draws
+    ]
 
 
 _EDITED = np.arange(0, _VOCAB, 2, dtype=np.int32)
-_EDITS = Edits(_EDITED, np.full(len(_EDITED), 1.5, np.float32), np.where(_EDITED % 3, 2, -np.inf).astype(np.float32))
+_EDITS = Edits(
+    _EDITED, np.full(len(_EDITED), 1.5, np.float32), np.where(_EDITED % 3, 2, -np.inf).astype(np.float32)
+)
 _SOME, _NONE = (np.full(-(-_VOCAB // 32), bits, np.uint32) for bits in (0x8000_0101, 0))
 _FILTERS = (
     *(Draw(), Draw(1.0), Draw(1e-30), Draw(0.7, top_k=5), Draw(3.0, top_k=1), Draw(0.8, top_p=0.95)),
     *(Draw(1.0, top_p=0.0), Draw(2.0, top_k=40, top_p=0.5), Draw(1.5, min_p=0.2), Draw(1.0, min_p=1.0)),
 )
-_CHANGES = Draw(edits=_EDITS), Draw(1.0, allowed=_SOME), Draw(1.0, 9, edits=_EDITS, allowed=_SOME), Draw(allowed=_NONE)
+_CHANGES = (
+    Draw(edits=_EDITS),
+    Draw(1.0, allowed=_SOME),
+    Draw(1.0, 9, edits=_EDITS, allowed=_SOME),
+    Draw(allowed=_NONE),
+)
 _FLAWS = np.nan, np.inf, -np.inf
 
 CASES = (
     Case("sample", "each filter", _sample, [*_steps(*_FILTERS), *_steps(Draw(), rows=1)], EXACT),
     Case("sample", "edits and masks", _sample, _steps(*_CHANGES), EXACT),
     Case("sample", "non-finite logits", lambda b: _sample(b, flaws=_FLAWS), _steps(Draw(), Draw(1.0)), EXACT),
-    Case("sample", "greedy of 128256", lambda b: _sample(b, 128256), _steps(Draw(), rows=1), EXACT, large=True),
-    Case("sample", "top-p of 128256", lambda b: _sample(b, 128256), _steps(_FILTERS[5], rows=1), EXACT, large=True),
+    Case(
+        "sample", "greedy of 128256", lambda b: _sample(b, 128256), _steps(Draw(), rows=1), EXACT, large=True
+    ),
+    Case(
+        "sample",
+        "top-p of 128256",
+        lambda b: _sample(b, 128256),
+        _steps(_FILTERS[5], rows=1),
+        EXACT,
+        large=True,
+    ),
 )

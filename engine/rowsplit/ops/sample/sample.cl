@@ -11,14 +11,14 @@
 #define OWN_BINS (BINS / SCANNERS)
 #define SCANNERS LEAST(GROUP_SIZE, 64)
 
-// Runs the statement with `token` and `logit` for each of this work-item's tokens, in rising order.
-#define FOR_TOKENS(...)                                                                        \
+// Runs the statements with `token` and `logit` for each of this work-item's tokens, in rising order.
+#define FOR_TOKENS(statements)                                                                  \
   _Pragma("unroll 4") for (int first = 4 * local_id(); first < vocab; first += 4 * GROUP_SIZE) { \
     const float4 four = *(__global const float4 *)(logits + first);                            \
     const float each[4] = {four.x, four.y, four.z, four.w};                                    \
     UNROLLED for (int token = first; token < first + 4; token++) {                             \
       const float logit = each[token - first];                                                 \
-      if (token < vocab) { __VA_ARGS__; }                                                      \
+      if (token < vocab) { statements;  }                                                      \
     }                                                                                          \
   }
 
@@ -92,7 +92,7 @@ KERNEL sample(__global float *out, int out_pitch, __global float *logits, int pi
   float score = -INFINITY;
   int choice = 0;
   bool broken = false;
-  FOR_TOKENS(broken |= !(logit < INFINITY); if (logit > score) score = logit, choice = token)
+  FOR_TOKENS(broken |= !(logit < INFINITY); if (logit > score) (score = logit, choice = token))
   const float best = group_most(broken ? INFINITY : score, scratch);
   const bool usable = best > -INFINITY && best < INFINITY;
 
@@ -114,7 +114,7 @@ KERNEL sample(__global float *out, int out_pitch, __global float *logits, int pi
       const float chance = chance_at(depth);
       if (chance > score * uniform) {  // the variate is at least `uniform`, so most need no logarithm
         const float own = chance / -log1p(-uniform);
-        if (own > score) score = own, choice = token;
+        if (own > score) (score = own, choice = token);
       }
     })
   }
