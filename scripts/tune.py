@@ -43,10 +43,16 @@ args = parser.parse_intermixed_args()
 def first_layers(header):
     """The last layer's body stops after attention, so one more is kept than is wanted."""
     count = args.layers + 1
-    kept = {n: t for n, t in header.tensors.items() if not n.startswith("blk.") or int(n.split(".")[1]) < count}
+    kept = {
+        n: t for n, t in header.tensors.items() if not n.startswith("blk.") or int(n.split(".")[1]) < count
+    }
     kept.pop("output.weight", None)
-    kept["token_embd.weight"] = replace(kept["token_embd.weight"], shape=(1024, kept["token_embd.weight"].shape[1]))
-    return replace(header, tensors=kept, metadata={**header.metadata, f"{header.architecture}.block_count": count})
+    kept["token_embd.weight"] = replace(
+        kept["token_embd.weight"], shape=(1024, kept["token_embd.weight"].shape[1])
+    )
+    return replace(
+        header, tensors=kept, metadata={**header.metadata, f"{header.architecture}.block_count": count}
+    )
 
 
 def lowered_with(tuning):
@@ -55,8 +61,13 @@ def lowered_with(tuning):
     usual = getattr(module, name)
     with patch.object(module, name, lambda *where: replace(usual(*where), **fields)):
         lowered = draft(model, options, arrangement).lowered
-    only = [{BODY: dict([next((n, run) for n, run in p.sections[BODY].items() if n >= args.rows)])} for p in lowered.programs]
-    return replace(lowered, programs=[replace(p, sections=s) for p, s in zip(lowered.programs, only, strict=True)])
+    only = [
+        {BODY: dict([next((n, run) for n, run in p.sections[BODY].items() if n >= args.rows)])}
+        for p in lowered.programs
+    ]
+    return replace(
+        lowered, programs=[replace(p, sections=s) for p, s in zip(lowered.programs, only, strict=True)]
+    )
 
 
 def seconds(deployment, times):
@@ -69,13 +80,19 @@ def seconds(deployment, times):
 def kernel_times(deployment):
     found = defaultdict(list)
     for _ in range(2):
-        spans = deployment.submit(STEP, table, [(BODY, args.rows)], flops=1e12, profile=True).result().results[0]
+        spans = (
+            deployment.submit(STEP, table, [(BODY, args.rows)], flops=1e12, profile=True).result().results[0]
+        )
     for kind, label, start, end in spans:
         layer, _, name = label.split()[-1].split("+")[0].rpartition(".")
         tensor = header.tensors.get(f"blk.{layer}.{name.replace('attn_q', 'attn_v')}.weight")
         short = name.split("_")[-1] + (f":{tensor.type_name}" if tensor and kind.startswith("mat") else "")
-        found[short if kind.startswith(("mat", "tiled", "rope", "att")) else f"{kind[:4]}:{short}"].append(end - start)
-    return " ".join(f"{name} {statistics.median(each) * 1e6:.1f}" for name, each in found.items() if len(each) > 1)
+        found[short if kind.startswith(("mat", "tiled", "rope", "att")) else f"{kind[:4]}:{short}"].append(
+            end - start
+        )
+    return " ".join(
+        f"{name} {statistics.median(each) * 1e6:.1f}" for name, each in found.items() if len(each) > 1
+    )
 
 
 header = first_layers(read_header(args.model))

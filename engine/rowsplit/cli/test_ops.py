@@ -32,8 +32,8 @@ def test_ops(
     large: Annotated[bool, typer.Option("--large", help="Test at an 8B model's shapes instead.")] = False,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-    devices: DevicesFlag = None,  # type: ignore[valid-type]
-    driver: DriverFlag = None,  # type: ignore[valid-type]
+    devices: DevicesFlag = None,
+    driver: DriverFlag = None,
     kernel_cache: Annotated[Path | None, typer.Option(help="Where compiled kernels are kept.")] = None,
 ) -> None:
     """Check every kernel against NumPy, whole and split, or time it."""
@@ -50,13 +50,17 @@ def test_ops(
         offered = variants(device)
         names = _only(list(offered), "--variant", variant, list(offered))[: 1 if mode == "perf" else None]
         run = check_cases if mode == "test" else time_cases
-        for result in run(device, {name: offered[name] for name in names}, cases, seed, options.kernel_folder):
+        for result in run(
+            device, {name: offered[name] for name in names}, cases, seed, options.kernel_folder
+        ):
             results.append(asdict(result))
             print(_line(result), file=sys.stderr if as_json else sys.stdout, flush=True)
 
     failures = sum(bool(result.get("failure")) for result in results)
     if as_json:
-        print(json.dumps({"version": 1, "mode": mode, "seed": seed, "failures": failures, "results": results}))
+        print(
+            json.dumps({"version": 1, "mode": mode, "seed": seed, "failures": failures, "results": results})
+        )
     elif mode == "test":
         print(f"{len(results) - failures} passed, {failures} failed")
     if failures:
@@ -64,9 +68,13 @@ def test_ops(
 
 
 def _only(items: list[Any], flag: str, wanted: str | None, keys: Sequence[str]) -> list[Any]:
-    found = [item for item, key in zip(items, keys, strict=True) if wanted is None or key.lower() == wanted.lower()]
+    found = [
+        item for item, key in zip(items, keys, strict=True) if wanted is None or key.lower() == wanted.lower()
+    ]
     if not found:
-        raise InputError(f"{flag} is {wanted!r}; here it takes {', '.join(filter(None, dict.fromkeys(keys)))}.")
+        raise InputError(
+            f"{flag} is {wanted!r}; here it takes {', '.join(filter(None, dict.fromkeys(keys)))}."
+        )
     return found
 
 
@@ -97,4 +105,6 @@ def _line(result: Verdict | Speed) -> str:
         rates = f"{result.bytes_per_second / 1e9:9.1f} GB/s {result.flops_per_second / 1e9:11.1f} GFLOP/s"
         return f"{what} {result.rows:4} rows {result.seconds * 1e6:10.1f} us {rates}"
     ratio = ",".join(f"{share:g}" for share in result.ratio)
-    return f"{what} {ratio:<10} " + (f"FAILED: {result.failure}" if result.failure else f"ok {result.error:.1e}")
+    return f"{what} {ratio:<10} " + (
+        f"FAILED: {result.failure}" if result.failure else f"ok {result.error:.1e}"
+    )

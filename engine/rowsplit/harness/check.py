@@ -1,4 +1,4 @@
-"""Runs trials on sessions and judges them: against the reference, against one session's bits, and for stray writes."""
+"""Runs trials and judges them: against the reference, against one session's bits, and for stray writes."""
 
 import hashlib
 import tempfile
@@ -99,7 +99,9 @@ def _judge(trial: Trial, rig: Rig, name: str, variant: Device, whole_bits: list[
     elif failure is None and not case.summed and whole_bits not in ([], [bits.digest()]):
         failure = "its bits differ from those of one session"
     device = rig.seats[0].device.name
-    return Verdict(case.op, case.name, case.type_name, device, name, tuple(ratio), worst, case.tolerance, failure)
+    return Verdict(
+        case.op, case.name, case.type_name, device, name, tuple(ratio), worst, case.tolerance, failure
+    )
 
 
 def _run(
@@ -107,7 +109,9 @@ def _run(
 ) -> tuple[float | None, str | None]:
     # Odd counts go through the host, and even ones through the arena where the device has one.
     can_share = variant.driver == "cuda" or "clang" in variant.features
-    plan, lowered = trial.lower(rig.seats, variant, ratio, "arena" if can_share and len(ratio) % 2 == 0 else "staged")
+    plan, lowered = trial.lower(
+        rig.seats, variant, ratio, "arena" if can_share and len(ratio) % 2 == 0 else "staged"
+    )
     cluster = rig.cluster
     deployment = Deployment(cluster, lowered, guarded=True, first_sequence=_NEAR_THE_WRAP)
     deployment.loaded.result()
@@ -148,8 +152,12 @@ def write_inputs(cluster: Cluster, turn: Turn) -> Future[object]:
 def submit(deployment: Deployment, trial: Trial, turn: Turn, times: int = 1) -> Future[object]:
     runs = [(section, turn.rows[section]) for section in dict.fromkeys(trial.sections.values())]
     name, table = (DRAWS, turn.tables.draws) if runs[0][0] == SAMPLE else (STEP, turn.tables.step)
-    return deployment.submit(name, table, runs * times, flops=_FLOPS_ALLOWED * (times if trial.case.large else 0.05))
+    return deployment.submit(
+        name, table, runs * times, flops=_FLOPS_ALLOWED * (times if trial.case.large else 0.05)
+    )
 
 
 def _error(actual: Floats, expected: Floats) -> float:
-    return float((((actual - expected) ** 2).sum(axis=1) / np.maximum((expected**2).sum(axis=1), 1e-300)).max())
+    return float(
+        (((actual - expected) ** 2).sum(axis=1) / np.maximum((expected**2).sum(axis=1), 1e-300)).max()
+    )

@@ -33,7 +33,9 @@ class Speed:
     flops_per_second: float
 
 
-def time_cases(device: Device, variants: dict[str, Device], cases: Sequence[Case], seed: int, cache: Path) -> Iterator[Speed]:
+def time_cases(
+    device: Device, variants: dict[str, Device], cases: Sequence[Case], seed: int, cache: Path
+) -> Iterator[Speed]:
     with closing(Rig(device, 1, cache)) as rig, tempfile.TemporaryDirectory(prefix="rowsplit-ops-") as folder:
         for case in cases:
             one = Trial(case, seed, Path(folder) / "weights")
@@ -49,7 +51,9 @@ def time_cases(device: Device, variants: dict[str, Device], cases: Sequence[Case
                     size, flops = _work(trial, turn)
                     rows = max(turn.rows.values())
                     rates = size / seconds, flops / seconds
-                    yield Speed(case.op, case.name, case.type_name, device.name, name, rows, seconds / copies, *rates)
+                    yield Speed(
+                        case.op, case.name, case.type_name, device.name, name, rows, seconds / copies, *rates
+                    )
 
 
 def _seconds(deployment: Deployment, trial: Trial, turn: Turn) -> float:

@@ -10,7 +10,9 @@ from rowsplit.ops.common.case import Case
 from rowsplit.session.seats import Seat
 
 
-def support_table(devices: Sequence[Device], cases: Sequence[Case]) -> dict[tuple[str, str], dict[str, list[str]]]:
+def support_table(
+    devices: Sequence[Device], cases: Sequence[Case]
+) -> dict[tuple[str, str], dict[str, list[str]]]:
     """For each op and weight type, each device's kernel files."""
     table: dict[tuple[str, str], dict[str, list[str]]] = {}
     with tempfile.TemporaryDirectory(prefix="rowsplit-ops-") as folder:
@@ -18,7 +20,10 @@ def support_table(devices: Sequence[Device], cases: Sequence[Case]) -> dict[tupl
             trial = Trial(case, 0, Path(folder) / "weights")
             for device in devices:
                 (program,) = trial.lower([Seat(device.name, device, 0)], device, [1], "auto")[1].programs
-                files = [Path(kernel.files[-1] if kernel.files else f"{kernel.entry}/numpy") for kernel in program.kernels]
+                files = [
+                    Path(kernel.files[-1] if kernel.files else f"{kernel.entry}/numpy")
+                    for kernel in program.kernels
+                ]
                 found = table.setdefault((case.op, case.type_name), {}).setdefault(device.name, [])
                 found[:] = sorted({*found, *(file.stem for file in files if file.parent.name == case.op)})
     return table

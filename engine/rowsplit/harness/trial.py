@@ -41,7 +41,9 @@ class Trial:
     def __init__(self, case: Case, seed: int, path: Path, copies: int = 1) -> None:
         """The weights go in the file at `path`. `copies` repeats the graph, with weights of its own."""
         self.case = case
-        self.random = np.random.default_rng([seed, zlib.crc32(f"{case.op}{case.name}{case.type_name}".encode())])
+        self.random = np.random.default_rng(
+            [seed, zlib.crc32(f"{case.op}{case.name}{case.type_name}".encode())]
+        )
         bench = Bench(path, self.random)
         outputs = tuple(value for _ in range(copies) for value in case.build(bench))
         self.graph = bench.graph(0, outputs)
@@ -58,8 +60,12 @@ class Trial:
             step_outputs=_MOST_OUTPUTS,
         )
 
-    def lower(self, seats: Sequence[Seat], variant: Device, ratio: Sequence[float], transport: str) -> tuple[Plan, Lowered]:
-        request = Request((tuple(range(len(seats))),), tuple(ratio), Mode.TENSOR if self.case.summed else Mode.ROW)
+    def lower(
+        self, seats: Sequence[Seat], variant: Device, ratio: Sequence[float], transport: str
+    ) -> tuple[Plan, Lowered]:
+        request = Request(
+            (tuple(range(len(seats))),), tuple(ratio), Mode.TENSOR if self.case.summed else Mode.ROW
+        )
         plan = make_plan(self.graph, request)
         devices = [replace(variant, units=seat.device.units) for seat in seats]
         lowering = Lowering(plan, devices, self.limits, choose_transport(seats, transport))
@@ -81,7 +87,9 @@ class Trial:
     def _turn(self, step: Step, bench: Bench, readers: dict[Value, str]) -> Turn:
         tables = Tables(step_table(step.spans), draws_table(step.draws))
         rows = {BODY: len(tables.ids), HEAD: len(tables.output_tokens), SAMPLE: len(step.draws)}
-        inputs = {v: make(self.random, rows[readers[v]]).astype(np.float32) for v, make in bench.inputs.items()}
+        inputs = {
+            v: make(self.random, rows[readers[v]]).astype(np.float32) for v, make in bench.inputs.items()
+        }
         return Turn(tables, rows, inputs)
 
     def _held(self, value: Value) -> Floats:
