@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -15,8 +16,8 @@ from rowsplit.spec import Spec, parse_spec
 CHOICES = {
     "split": ("auto", "row", "tensor", "layer"),
     "driver": ("auto", "opencl", "cuda", "reference"),
-    "transport": ("auto", "arena", "staged"),
-    "kv_type": ("f16",),
+    "transport": ("auto", "arena", "staged", "mpi"),
+    "kv_type": ("f16", "q8_0"),
 }
 _LARGEST = {"context": 1 << 24, "kv_tokens": 1 << 26, "streams": 512, "step_tokens": 4096}
 _SIZE = re.compile(r"(\d+(?:\.\d*)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE | re.ASCII)
@@ -39,6 +40,8 @@ class Options:
     """The most sequences in one step."""
     step_tokens: int | None = None
     """The most tokens in one step, which is the size of a prefill chunk."""
+    mpi_args: str | Sequence[str] | None = None
+    """The site's own arguments for `mpiexec`."""
 
     def __post_init__(self) -> None:
         for name, allowed in CHOICES.items():
@@ -62,7 +65,7 @@ class Options:
                 f"--ratio has {len(shares)} numbers, and --devices {self.devices} makes "
                 f"{sum(map(len, spec))} sessions; give one number for each."
             )
-        _ = self.memory_caps
+        _ = self.memory_caps, self.launcher_arguments
 
     @property
     def spec(self) -> Spec | None:
@@ -100,6 +103,17 @@ class Options:
         if memory is None:
             return ()
         return tuple(map(size_bytes, memory if isinstance(memory, Sequence) else [memory]))
+
+    @property
+    def launcher_arguments(self) -> tuple[str, ...]:
+        given = self.mpi_args
+        try:
+            words = shlex.split(given) if isinstance(given, str) else list(() if given is None else given)
+        except (TypeError, ValueError):
+            words = [""]
+        if not all(isinstance(word, str) and word and "\0" not in word for word in words):
+            raise InputError(f"--mpi-args is {given!r:.60}; it takes words for mpiexec, like '-iface eth1'.")
+        return tuple(words)
 
     @property
     def kernel_folder(self) -> Path:

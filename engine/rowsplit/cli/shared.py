@@ -23,7 +23,7 @@ def _choice(name: str, *names: str, says: str) -> Any:
     return _flag(str, *names, says=says, metavar="|".join(CHOICES[name]))
 
 
-DevicesFlag = _flag(str, "--devices", says="Like gpu0, gpu0+cpu0, gpu[0-3] or cpu0/2.", metavar="SPEC")
+DevicesFlag = _flag(str, "--devices", says="Like gpu0, gpu0+cpu0, gpu[0-3], cpu0/2 or a:gpu0.", metavar="SPEC")
 DriverFlag = _choice("driver", "--driver", says="For NVIDIA devices; reference is NumPy on the CPU.")
 
 _FLAGS = {
@@ -35,6 +35,7 @@ _FLAGS = {
     "memory": _flag(str, "--memory", says="A cap per session, or like gpu0=3G.", metavar="8G,4G"),
     "driver": DriverFlag,
     "transport": _choice("transport", "--transport", says="How sessions exchange results."),
+    "mpi_args": _flag(str, "--mpi-args", says="Passed on to mpiexec.", metavar="'-iface eth1'"),
     "kv_type": _choice("kv_type", "--kv-type", says="How the KV cache is stored."),
     "trace": _flag(Path, "--trace", says="Write a Perfetto trace here."),
     "kernel_cache": _flag(Path, "--kernel-cache", says="Where compiled kernels are kept."),

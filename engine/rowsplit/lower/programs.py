@@ -1,6 +1,6 @@
 """Lowers a plan to one Program per session. A Program's buffers are all that the session will allocate."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from rowsplit.device import Device
 from rowsplit.lower.calls import reference_launch
@@ -28,6 +28,23 @@ def buckets(device: Device, most_rows: int) -> list[int]:
     if device.kind == "cpu" or most_rows == 1:
         return sorted({1, most_rows})
     return [1, *(16 << doublings for doublings in range(((most_rows - 1) // 16).bit_length() + 1))]
+
+
+def _shape(unit: Unit, rank: int) -> Hashable:
+    """What is the same for two units that ask for the same scratch."""
+    return tuple(
+        (
+            task.node.op,
+            task.partial,
+            task.shares[rank],
+            repr(task.node.attributes),
+            tuple(
+                (value.size_bytes, *(axis.size for axis in value.axes))
+                for value in (*task.node.inputs, task.node.output)
+            ),
+        )
+        for task in unit.tasks
+    )
 
 
 class Lowering:
@@ -63,7 +80,8 @@ class Lowering:
         """How far the base of the fence numbers moves with each submission."""
         return self._schedule.fences
 
-    def program(self, rank: int) -> Program:
+    def program(self, rank: int, *, buffers_only: bool = False) -> Program:
+        """With `buffers_only` it has the same buffers, found several times sooner, and nothing to run."""
         device = self._devices[rank]
         steps = [s for s in self._steps[rank] if isinstance(s, Unit) or rank in s.members]
         layout = self._lay_out_own(rank, steps)
@@ -78,10 +96,14 @@ class Lowering:
         sections: dict[str, dict[int, tuple[Launch | HostExchange, ...]]] = {}
         for section in dict.fromkeys(step.section for step in steps):
             own = [step for step in steps if step.section == section]
-            sections[section] = {}
             for rows in buckets(device, self._most_rows(section)):
                 site = Site(device, rank, self._limits, section, rows, homes, self._stacks, holdings)
-                sections[section][rows] = tuple(self._run(site, own))
+                if buffers_only:
+                    self._run(site, [step for step in own if isinstance(step, Unit)])
+                    # The first bucket has named every weight; the others can only add scratch.
+                    own = list({_shape(s, rank): s for s in own if isinstance(s, Unit)}.values())
+                else:
+                    sections.setdefault(section, {})[rows] = tuple(self._run(site, own))
         named = {value.name: homes[value] for value in self._lasting if value in homes}
         return Program(rank, holdings.buffers, tuple(holdings.loads.values()), sections, self._arena, named)
 

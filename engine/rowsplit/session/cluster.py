@@ -23,6 +23,7 @@ from typing import Any
 from rowsplit.drivers.discovery import child_environment
 from rowsplit.drivers.protocol import Bytes
 from rowsplit.errors import DeviceError, InputError, RowsplitError
+from rowsplit.options import Options
 from rowsplit.session.channel import Channel, Message
 from rowsplit.session.seats import Seat
 from rowsplit_collectives.fence import Board
@@ -91,6 +92,7 @@ class Cluster:
         cache: Path,
         on_progress: Callable[[str, float], None] | None = None,
         on_fault: Callable[[DeviceError], None] | None = None,
+        options: Options | None = None,
     ) -> None:
         """Both callbacks run on the cluster's own threads."""
         self.seats, self._on_progress, self.on_fault = seats, on_progress, on_fault
