@@ -6,6 +6,7 @@ with an unsigned code; a float type is treated as blocks of one group.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,10 @@ class Format:
     """Where a block in the file has half-precision scales."""
     order: tuple[tuple[int, int], ...] = ()
     """The file block's byte ranges in the order that kernels want, widest fields first; () keeps it."""
+    exponents: tuple[int, ...] = ()
+    """Where a block in the file has scales that are one byte of exponent."""
+    table: str = ""
+    """The type of the gguf package in whose table of values this one's fields are indices."""
 
     @property
     def block_weights(self) -> int:
@@ -52,6 +57,8 @@ class Format:
         return 2 if self.name == "F16" and device_unit_bytes == 4 else device_unit_bytes
 
 
+_IQ3_S_ORDER = ((2, 66), (74, 106), (66, 74), (106, 110), (0, 2))
+
 FORMATS = {
     entry.name: entry
     for entry in (
@@ -64,13 +71,23 @@ FORMATS = {
         Format("Q4_K", 144, 8, code_bits=4, has_minimum=True, halves=(0, 2)),
         Format("Q5_K", 176, 8, code_bits=5, has_minimum=True, halves=(0, 2)),
         Format("Q6_K", 210, 8, code_bits=6, zero=32, scales_per_group=2, halves=(208,)),
+        Format("Q4_1", 20, code_bits=4, has_minimum=True, halves=(0, 2), order=((4, 20), (0, 4))),
+        Format("Q5_1", 24, code_bits=5, has_minimum=True, halves=(0, 2), order=((8, 24), (4, 8), (0, 4))),
+        Format("Q2_K", 84, 8, code_bits=2, scales_per_group=2, has_minimum=True, halves=(80, 82)),
+        Format("Q3_K", 110, 8, code_bits=3, zero=4, scales_per_group=2, halves=(108,)),
+        Format("IQ4_NL", 18, code_bits=8, zero=128, halves=(0,), order=((2, 18), (0, 2)), table="IQ4_NL"),
+        Format("IQ4_XS", 136, 8, 8, zero=128, halves=(0,), order=((8, 136), (0, 8)), table="IQ4_NL"),
+        Format("IQ3_S", 110, 8, code_bits=5, zero=16, halves=(0,), order=_IQ3_S_ORDER, table="IQ3_S"),
+        Format("IQ3_XXS", 98, 8, code_bits=6, zero=32, halves=(0,), order=((2, 98), (0, 2)), table="IQ3_XXS"),
+        Format("MXFP4", 17, code_bits=5, zero=16, order=((1, 17), (0, 1)), exponents=(0,), table="MXFP4"),
     )
 }
 
 
 def decoder_files(formats: Iterable[Format]) -> tuple[str, ...]:
     """What a kernel includes, after its own definition of `block`, in order to read these formats."""
-    names = sorted({entry.name.lower() for entry in formats})
+    used = set(formats)
+    names = ["look_up"] * any(entry.table for entry in used) + sorted(entry.name.lower() for entry in used)
     return tuple(f"rowsplit/weights/blocks/{name}.cl" for name in ("fields", *names, "decode"))
 
 
@@ -82,9 +99,23 @@ def decoder_defines(formats: Iterable[Format], device_unit_bytes: int) -> dict[s
         fields = (entry.block_bytes, entry.block_groups, entry.code_bits, entry.zero, entry.scales_per_group)
         packed = bytes((*fields, entry.has_minimum, entry.unit_bytes(device_unit_bytes), number))
         defines[entry.name] = f"{int.from_bytes(packed, 'little'):#x}L"
+        if entry.table:
+            defines[f"{entry.name}_TABLE"] = _table_words(entry)
     for macro, quantized in (("QUANTIZED_FORMATS(X)", True), ("FLOAT_FORMATS(X)", False)):
         defines[macro] = " ".join(f"X({e.name}, {e.name.lower()})" for e in used if e.quantized == quantized)
     return defines
+
+
+@cache
+def _table_words(entry: Format) -> str:
+    """The table as codes, four to a word. A factor that all values share is left to the decoder's scale."""
+    import gguf
+
+    kind = getattr(gguf.quants, entry.table)
+    kind.init_grid()
+    values = np.array(kind.kvalues if kind.grid is None else kind.grid).astype(int).reshape(-1)
+    codes = (values // np.gcd.reduce(values) + entry.zero).astype(np.uint8)
+    return ", ".join(f"{word:#x}u" for word in codes.view("<u4"))
 
 
 def dequantize(rows: NDArray[np.uint8], type_name: str) -> NDArray[np.float32]:

@@ -81,6 +81,8 @@ def _random_rows(random: np.random.Generator, type_name: str, rows: int, columns
         size = factor or columns**-0.5 / float(dequantize(blocks[:256], type_name).std())
         for at, scale in zip(entry.halves, scales, strict=True):
             blocks[:, at : at + 2] = (scale * size).astype(np.float16).view(np.uint8)
+        for at in entry.exponents:
+            blocks[:, at] = 127 + round(np.log2(size)) + random.integers(-1, 2, len(blocks))
     return blocks.reshape(rows, -1)
 
 

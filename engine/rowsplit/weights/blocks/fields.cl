@@ -27,3 +27,14 @@ INLINE real six_bit(const format f, const block b, const int group, const int wh
   const word four = group < 4 ? low & EACH_BYTE(63u) : byte_fields(word_at(f, b, 12), 4, which) | high_fields(low, 2, 3);
   return byte_value(four, group & 3);
 }
+
+// The byte that ends a block of odd size. It is a unit of its own, so no word or half holds it in memory.
+INLINE word last_byte(const format f, const block b) {
+#if defined(LANES)
+  return CONVERT(*(__global const VECTOR(uchar) *)(b.tile + tiled_offset(f, BLOCK_BYTES(f) - 1, b.row)), word, uint);
+#elif defined(BLOCK_SPACE)
+  return b.tile[tiled_offset(f, BLOCK_BYTES(f) - 1, b.row)];
+#else
+  return word_at(f, b, BLOCK_BYTES(f) - 1);
+#endif
+}

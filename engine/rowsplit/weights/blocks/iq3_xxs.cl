@@ -1,0 +1,23 @@
+// IQ3_XXS: a byte picks the four sizes of a quad from a grid. 64 bytes of indices, a word for each group,
+// then a half. The word has 7 signs for each two quads, and a nibble of scale; the eighth sign makes the
+// number of negative weights even.
+
+GRID(iq3_xxs_grid) = {IQ3_XXS_TABLE};
+
+// Bit n says whether n has an odd number of bits set.
+#define ODD_NIBBLES 0x6996u
+
+INLINE word iq3_xxs_codes(const format f, const block b, const int group, const int side, const int quad) {
+  const word index = word_at(f, b, 8 * group + 4 * side) >> 8 * quad & 255u;
+  const word seven = word_at(f, b, 64 + 4 * group) >> 7 * (2 * side + (quad >> 1)) & 127u;
+  const word eighth = (word)ODD_NIBBLES >> ((seven ^ seven >> 4) & 15u) << 7;
+  return with_signs(f, look_up_grid(iq3_xxs_grid, index), (seven | eighth) >> 4 * (quad & 1));
+}
+
+INLINE real iq3_xxs_scale(const format f, const block b, const int group, const int side) {
+  return half_at(f, b, 96) * (byte_value(word_at(f, b, 64 + 4 * group) >> 28, 0) + 0.5f);
+}
+
+INLINE real iq3_xxs_minimum(const format f, const block b, const int group, const int side) {
+  return (real)0.0f;
+}
