@@ -1,6 +1,7 @@
-"""Llama and Mistral, and Qwen2 and Qwen3, which differ only inside attention."""
+"""Llama and Mistral, and Qwen2 and Qwen3, which differ only inside attention; dense, or with experts."""
 
 from rowsplit.models.blocks import Decoder
+from rowsplit.models.experts import mixture
 from rowsplit_partition.graph import Graph
 
 
@@ -10,7 +11,10 @@ def llama(model: Decoder, *, halved_rope: bool = False, head_norms: bool = False
         normed = model.norm(x, "attn_norm")
         x = model.residual(x, model.self_attention(normed, halved_rope=halved_rope, head_norms=head_norms))
         x = model.outputs_only(x)
-        x = model.residual(x, model.feed_forward(model.norm(x, "ffn_norm")))
+        normed = model.norm(x, "ffn_norm")
+        x = model.residual(
+            x, mixture(model, normed) if model.file.get("expert_count") else model.feed_forward(normed)
+        )
     return model.finish(x)
 
 

@@ -15,6 +15,7 @@ ARCHITECTURES: Mapping[str, Callable[[Decoder], Graph]] = {
     "llama": llama.llama,
     "qwen2": llama.qwen2,
     "qwen3": llama.qwen3,
+    "qwen3moe": llama.qwen3,
 }
 
 
@@ -28,7 +29,7 @@ class Model:
         return Limits(self.vocab, context, PAGE_TOKENS, pages, step_tokens, step_outputs)
 
 
-def build_model(header: Header) -> Model:
+def build_model(header: Header, kv_type: str = "f16") -> Model:
     file = Checkpoint(header)
     build = ARCHITECTURES.get(header.architecture)
     if build is None:

@@ -22,14 +22,20 @@ PIECE_BYTES = 2 << 20
 
 def pieces(load: Load) -> Iterator[tuple[int, Load]]:
     """The load in parts that fit a CPU's cache, each with its offset in the buffer."""
-    if not load.unit_bytes:
+    if load.unit_bytes is None:
         yield 0, load
         return
-    tile_bytes = FORMATS[load.type_name].tiled_bytes(TILE_ROWS, load.columns[1] - load.columns[0])
+    entry, columns = FORMATS[load.type_name], load.columns[1] - load.columns[0]
+    tile_bytes = (
+        entry.tiled_bytes(TILE_ROWS, columns) if load.unit_bytes else TILE_ROWS * entry.file_bytes(columns)
+    )
     step = max(1, PIECE_BYTES // tile_bytes) * TILE_ROWS
-    first, stop = load.rows
-    for start in range(first, stop, step):
-        yield (start - first) // TILE_ROWS * tile_bytes, replace(load, rows=(start, min(start + step, stop)))
+    (first, stop), (count, stack_rows) = load.rows, load.stacked
+    padded_rows = -(-(stop - first) // TILE_ROWS) * TILE_ROWS if load.unit_bytes else stop - first
+    for number in range(count):
+        for start in range(first, stop, step):
+            rows = number * stack_rows + start, number * stack_rows + min(start + step, stop)
+            yield (number * padded_rows + start - first) * (tile_bytes // TILE_ROWS), replace(load, rows=rows)
 
 
 def fetch(load: Load) -> NDArray[np.uint8]:

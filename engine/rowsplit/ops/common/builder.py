@@ -19,6 +19,8 @@ class Matrix:
     tensor: TensorInfo
     row_axes: int
     first_row: int = 0
+    stack_rows: int = 0
+    """If its first axis numbers a stack of matrices, the tensor's rows from one to the next."""
 
     @property
     def format(self) -> Format:

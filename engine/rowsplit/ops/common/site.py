@@ -32,9 +32,9 @@ def columns(task: Task, value: Value, rank: int) -> Range:
 
 
 def rectangle(task: Task, weight: Value, rank: int) -> tuple[Range, Range]:
-    """The rows and columns of a matrix that `rank` holds."""
+    """The rows and columns of a matrix that `rank` holds; of a stack, those of each matrix in it."""
     split = weight.source.row_axes
-    rows, across = weight.axes[:split], weight.axes[split:]
+    rows, across = weight.axes[bool(weight.source.stack_rows) : split], weight.axes[split:]
     return (
         task.part(weight, rank, rows[0]).scaled(size_of(rows[1:])),
         task.part(weight, rank, across[0]).scaled(size_of(across[1:])),
@@ -131,7 +131,8 @@ class Site:
         if name not in self.holdings.loads:
             tensor, entry = source.tensor, source.format
             unit_bytes = entry.unit_bytes(self.device.tile_unit_bytes)
-            size = entry.tiled_bytes(len(rows), len(across))
+            count = value.axes[0].size if source.stack_rows else 1
+            size = count * entry.tiled_bytes(len(rows), len(across))
             self.holdings.buffers[name] = Buffer(size, "weight")
             self.holdings.loads[name] = Load(
                 name,
@@ -142,6 +143,7 @@ class Site:
                 (rows.start, rows.stop),
                 (across.start, across.stop),
                 unit_bytes,
+                stacked=(count, source.stack_rows),
             )
         return name
 

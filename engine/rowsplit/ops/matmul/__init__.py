@@ -36,9 +36,12 @@ def _reference(call: Call) -> Floats:
     return np.tensordot(x, weight, (range(1, x.ndim), range(weight.ndim - x.ndim + 1, weight.ndim)))
 
 
+def multiply(projection: Projection) -> list[Launch]:
+    return next(found for variant in VARIANTS if (found := variant(projection.site, projection)))
+
+
 def _launches(site: Site, tasks: Sequence[Task]) -> list[Launch]:
-    projection = Projection.of(site, tasks)
-    return next(found for variant in VARIANTS if (found := variant(site, projection)))
+    return multiply(Projection.of(site, tasks))
 
 
 OP = Op(_reference, _launches)

@@ -3,7 +3,7 @@
 // Columns at to at + 3 of a row of activations, with zeros past its end.
 INLINE float4 four_columns(__global const float *row, const int at, const int columns) {
   if (at >= columns) return make_float4(0.0f, 0.0f, 0.0f, 0.0f);
-  const float4 four = *(__global const float4 *)(row + at);
+  const float4 four = *(__global const float4 *)(row + SPREAD_COLUMN(at, X_SPREAD));
   if (columns % 4 == 0) return four;
   return make_float4(four.x, at + 1 < columns ? four.y : 0.0f, at + 2 < columns ? four.z : 0.0f, at + 3 < columns ? four.w : 0.0f);
 }

@@ -11,7 +11,7 @@
 #define MOVES_SIGNS(f) (AVX2 && !AVX512 && CODE_BITS(f) == 8)
 
 INLINE real load_columns(__global const float *row, const int at, const int columns) {
-  const real all = from_bits(LOAD_WORDS(row + at));
+  const real all = from_bits(LOAD_WORDS(row + SPREAD_COLUMN(at, X_SPREAD)));
   return at + LANES <= columns ? all : LANE_NUMBERS < columns - at ? all : (real)0.0f;
 }
 
@@ -75,13 +75,13 @@ INLINE whole dot_quads(const format f, const word *quads, __global const uint *x
 }
 
 INLINE void add_group(const format f, real *sums, const int tokens, const block b, const int group,
-                      __global const uint *staged, const int token_words) {
+                      __global const uint **staged, const int at) {
   if (!QUANTIZED) {
     // One token alone would wait on a single chain of adds, so it starts a new one for each group.
     real chain = (real)0.0f, *into = tokens == 1 ? &chain : sums;
     UNROLLED for (int i = 0; i < GROUP; i++) {
       const real w = weight(f, b, 0, i / 16, i / 4 % 4, i % 4);
-      UNROLLED for (int t = 0; t < tokens; t++) into[t] = real_mul_add(w, (real)as_float(staged[t * token_words + i]), into[t]);
+      UNROLLED for (int t = 0; t < tokens; t++) into[t] = real_mul_add(w, (real)as_float(staged[t][at + i]), into[t]);
     }
     if (tokens == 1) sums[0] += chain;
     return;
@@ -92,7 +92,7 @@ INLINE void add_group(const format f, real *sums, const int tokens, const block 
     UNROLLED for (int i = 0; i < count; i++) quads[i] = codes(f, b, group, side + i / 4, i % 4);
     const real factor = scale(f, b, group, side), less = -bias_of(f, b, group, side);
     UNROLLED for (int t = 0; t < tokens; t++) {
-      __global const uint *x = staged + t * token_words;
+      __global const uint *x = staged[t] + at;
       sums[t] = real_mul_add(to_real(dot_quads(f, quads, x + 4 * side, count)), factor * as_float(x[8]), sums[t]);
       if (!MOVES_SIGNS(f)) sums[t] = real_mul_add(less, (real)as_float(x[GROUP_SCALES(f) == 1 ? 11 : 9 + side]), sums[t]);
     }
@@ -100,26 +100,26 @@ INLINE void add_group(const format f, real *sums, const int tokens, const block 
 }
 
 INLINE void dot_rows(const format f, real *result, const int tokens, __global const uchar *weights, const int row,
-                     __global const uint *staged, const int columns) {
-  const int blocks = row_blocks(f, columns), token_words = CEIL_DIV(columns, GROUP) * STAGED_WORDS;
+                     __global const uint **staged, const int columns) {
+  const int blocks = row_blocks(f, columns);
   block b = {weights + (size_t)(row / TILE_ROWS) * blocks * TILE_BLOCK_BYTES(f), row % TILE_ROWS};
   real sums[BATCH];
   UNROLLED for (int t = 0; t < tokens; t++) sums[t] = (real)0.0f;
   ROLLED for (int at = 0; at < blocks; at++, b.tile += TILE_BLOCK_BYTES(f)) {
-    UNROLLED for (int group = 0; group < BLOCK_GROUPS(f); group++, staged += STAGED_WORDS) {
+    UNROLLED for (int group = 0; group < BLOCK_GROUPS(f); group++) {
       // Each pass over a tile prefetches its part of what lies ahead, so that memory never rests.
       const int group_bytes = TILE_BLOCK_BYTES(f) / BLOCK_GROUPS(f) * LANES / TILE_ROWS;
       const size_t ahead = LANES == TILE_ROWS ? PREFETCH_BYTES : (size_t)blocks * TILE_BLOCK_BYTES(f) * (2 + b.row / LANES) / 2 - at * (TILE_BLOCK_BYTES(f) / 2);
       if (tokens == 1) UNROLLED for (int line = 0; line < group_bytes; line += 64) PREFETCH(b.tile + ahead + group * group_bytes + line);
-      add_group(f, sums, tokens, b, group, staged, token_words);
+      add_group(f, sums, tokens, b, group, staged, (at * BLOCK_GROUPS(f) + group) * STAGED_WORDS);
     }
   }
   UNROLLED for (int t = 0; t < tokens; t++) result[t] = sums[t];
 }
 
-INLINE void store_rows(const part *p, const part *up, __global const float *residual, const int token, const int row,
+INLINE void store_rows(const part *p, const part *up, __global const float *residual, const int item, const int row,
                        real sum, const real up_sum) {
-  const size_t at = (size_t)token * p->pitch + p->first + row;
+  const size_t at = OUT_AT(*p, item, row);
   if (p->bias) sum += from_bits(LOAD_WORDS(p->bias + p->first + row));
   if (GATED) sum = gated(sum, up->bias ? up_sum + from_bits(LOAD_WORDS(up->bias + p->first + row)) : up_sum);
   if (residual) sum = from_bits(LOAD_WORDS(residual + at)) + sum;
@@ -128,50 +128,57 @@ INLINE void store_rows(const part *p, const part *up, __global const float *resi
 }
 
 INLINE void multiply(const int batch, const part *p, const part *up, const int which, __global const float *residual,
-                     __global const uint *staged, const int columns, const int first_token, const int end_token) {
+                     __global const uint *staged, const int columns, TILE_PARAMETERS) {
   const int tiles = CEIL_DIV(p->rows, TILE_ROWS), end = LEAST(p->rows, (p->group + 1) * tiles / p->groups * TILE_ROWS);
   for (int row = p->group * tiles / p->groups * TILE_ROWS; row < end; row += LANES) {
-    for (int token = first_token; token < end_token; token += batch) {
-      __global const uint *x = staged + (size_t)token * CEIL_DIV(columns, GROUP) * STAGED_WORDS;
+    for (int first = 0; first < item_count; first += batch) {
+      __global const uint *x[BATCH];
+      UNROLLED for (int t = 0; t < batch; t++)
+        x[t] = batch == 1 ? staged : staged + (size_t)SOURCE_OF(ITEM(first + t)) * CEIL_DIV(columns, GROUP) * STAGED_WORDS;
       real sums[1 + GATED][BATCH];
       ROLLED for (int matrix = 0; matrix <= GATED; matrix++) {
 #define DOT_ROWS(f) dot_rows(f, sums[matrix], batch, (matrix ? up : p)->weights, row, x, columns)
         WITH_FORMAT(DOT_ROWS);
       }
-      for (int t = 0; t < LEAST(batch, end_token - token); t++) store_rows(p, up, residual, token + t, row, sums[0][t], sums[GATED][t]);
+      for (int t = 0; t < LEAST(batch, item_count - first); t++)
+        store_rows(p, up, residual, batch == 1 ? first_item : ITEM(first + t), row, sums[0][t], sums[GATED][t]);
     }
   }
 }
 
 OUTLINED void multiply_one(const part *p, const part *up, const int which, __global const float *residual,
-                           __global const uint *staged, const int columns) {
-  multiply(1, p, up, which, residual, staged, columns, 0, 1);
+                           __global const uint *staged, const int columns, const int item) {
+  multiply(1, p, up, which, residual, staged, columns, 0, item, 1);
 }
 
 OUTLINED void multiply_many(const part *p, const part *up, const int which, __global const float *residual,
-                            __global const uint *staged, const int columns, const int first_token, const int end_token) {
-  multiply(BATCH, p, up, which, residual, staged, columns, first_token, end_token);
+                            __global const uint *staged, const int columns, TILE_PARAMETERS) {
+  multiply(BATCH, p, up, which, residual, staged, columns, TILE);
 }
 
-// `staged` has room for one token per work-group.
+// `staged` has room for one token per work-group. For experts, axis 1 is the slot.
 KERNEL matvec(PARTS_ARGUMENTS, __global const float *x, int x_first, __global const float *norm, float epsilon, int columns,
-              __global uint *staged, __global const int *counts, int count_at) {
+              __global uint *staged, __global const int *counts, int count_at ONE_TOKEN_EXPERTS) {
   CHOOSE_PART(group_id(0));
   if (!counts[count_at]) return;
-  staged += (size_t)group_id(0) * CEIL_DIV(columns, 256) * 8 * STAGED_WORDS;
-  stage_token(staged, x + x_first, norm, epsilon, columns);
-  multiply_one(&p, &up, which, residual, staged, columns);
+  MOVE_TO_SLOT(group_id(1));
+  staged += (size_t)(group_id(1) * group_count(0) + group_id(0)) * CEIL_DIV(columns, 256) * 8 * STAGED_WORDS;
+  stage_token(staged, x + SPREAD_ROW(SOURCE_OF(group_id(1)), 0, X_SPREAD) + x_first, norm, epsilon, columns);
+  multiply_one(&p, &up, which, residual, staged, columns, group_id(1));
 }
 
 KERNEL stage_tokens(__global uint *staged, __global const float *x, int x_first, int x_pitch, __global const float *norm,
                     float epsilon, int columns, __global const int *counts, int count_at) {
-  for (int token = group_id(0); token < counts[count_at]; token += group_count(0))
-    stage_token(staged + (size_t)token * CEIL_DIV(columns, GROUP) * STAGED_WORDS, x + (size_t)token * x_pitch + x_first, norm, epsilon, columns);
+  for (int item = group_id(0); item < counts[count_at] * X_SPREAD; item += group_count(0))
+    stage_token(staged + (size_t)item * CEIL_DIV(columns, GROUP) * STAGED_WORDS, x + SPREAD_ROW(item, x_pitch, X_SPREAD) + x_first, norm, epsilon, columns);
 }
 
-// Tokens go in spells whose staged activations fit the second-level cache.
-KERNEL matmul(PARTS_ARGUMENTS, __global const uint *staged, int columns, int spell, __global const int *counts, int count_at) {
-  CHOOSE_PART(group_id(0));
-  for (int first = 0; first < counts[count_at]; first += spell)
-    multiply_many(&p, &up, which, residual, staged, columns, first, LEAST(first + spell, counts[count_at]));
+// Items go in tiles whose staged activations fit the second-level cache.
+KERNEL matmul(PARTS_ARGUMENTS, __global const uint *staged, int columns, int tile_size, __global const int *counts,
+              int count_at LINED_UP_EXPERTS) {
+  for (int tile = 0; HAS_TILE(tile, tile_size); tile++) {
+    CHOOSE_PART(group_id(0));
+    TAKE_TILE(tile, tile_size);
+    multiply_many(&p, &up, which, residual, staged, columns, TILE);
+  }
 }

@@ -6,7 +6,7 @@ from rowsplit.program import Kernel, Launch
 
 GROUPS_PER_CORE = 8
 """More groups than cores, so that a core that is interrupted holds nobody up."""
-SPELL_BYTES = 256 << 10
+TILE_BYTES = 256 << 10
 """Staged activations that stay in a core's second-level cache while the weights stream past."""
 BATCH = 8
 
@@ -19,22 +19,34 @@ def launches(site: Site, projection: Projection) -> list[Launch]:
     defines = projection.defines()
 
     def entry(name: str) -> Kernel:
-        return kernel(name, *files, group_size=1, resident=1, local_bytes=0, **defines)
+        return kernel(name, *files, group_size=1, **defines)
 
     most_groups = 1 if device.units == 1 else device.units * GROUPS_PER_CORE
-    groups = projection.share_out(most_groups)
-    parts, label = projection.arguments(groups), projection.label
     x, first, columns = projection.x, projection.columns.start, len(projection.columns)
-    token_bytes = -(-columns // 256) * 8 * projection.staged_group_bytes
+    row_bytes, label = projection.staged_row_bytes, projection.label
     if site.rows == 1:
-        staged = site.scratch("staged", sum(groups) * token_bytes)
-        rest = (x, first, *projection.norm_arguments, columns, staged, *site.counts)
-        return [site.launch(entry("matvec"), (sum(groups),), label, *parts, *rest)]
+        groups = projection.share_out(most_groups // projection.slots)
+        staged = site.scratch("staged", sum(groups) * projection.slots * row_bytes)
+        rest = (
+            x,
+            first,
+            *projection.norm_arguments,
+            columns,
+            staged,
+            *site.counts,
+            *projection.one_token_experts,
+        )
+        grid = (sum(groups), projection.slots)
+        return [site.launch(entry("matvec"), grid, label, *projection.arguments(groups), *rest)]
 
-    staged = site.scratch("staged", -(-site.rows // BATCH) * BATCH * token_bytes)
+    groups = projection.share_out(most_groups)
+    staged = site.scratch("staged", site.rows * projection.x_spread * row_bytes)
     source = (x, first, projection.x_pitch, *projection.norm_arguments, columns, *site.counts)
-    spell = max(4, SPELL_BYTES // token_bytes // BATCH) * BATCH
+    tile_size = 64 if projection.routing else max(4, TILE_BYTES // row_bytes // BATCH) * BATCH
+    tiles = projection.tiles(tile_size)
+    arguments = (*projection.arguments(groups), staged, columns, tile_size, *tiles.arguments)
     return [
+        *tiles.launches,
         site.launch(entry("stage_tokens"), (most_groups,), f"stage {label}", staged, *source),
-        site.launch(entry("matmul"), (sum(groups),), label, *parts, staged, columns, spell, *site.counts),
+        site.launch(entry("matmul"), (sum(groups),), label, *arguments),
     ]

@@ -43,13 +43,13 @@ def matvec(site: Site, projection: Projection) -> list[Launch]:
     tuning = matvec_tuning(site, projection)
     group_size = device.group_size(tuning.group_size)
     partial_floats = (tuning.rounds * (1 + projection.gated) + 1) * group_size
-    local_bytes = -(-columns // 256) * 8 * projection.staged_group_bytes + 4 * partial_floats
+    local_bytes = projection.staged_row_bytes + 4 * partial_floats
     if local_bytes > device.local_bytes:
         return []
 
     first = projection.parts[0].format
     spans = -(-first.blocks(columns) // _span_blocks(first))
-    few_rows = sum(part.all_rows for part in projection.served) <= 2048
+    few_rows = sum(part.all_rows for part in projection.served) * projection.slots <= 2048
     slots = min(1 << (spans - 1).bit_length(), 32 if few_rows else 16, group_size // TILE_ROWS)
     chosen = kernel(
         "matvec",
@@ -69,9 +69,15 @@ def matvec(site: Site, projection: Projection) -> list[Launch]:
         WARM_AFTER=tuning.warm_after,
         TRIGGER=tuning.trigger,
     )
-    groups = projection.share_out(device.units * tuning.groups_per_unit)
-    source = (projection.x, projection.columns.start, *projection.norm_arguments)
-    return [site.launch(chosen, (sum(groups),), projection.label, *projection.arguments(groups), *source)]
+    groups = projection.share_out(device.units * tuning.groups_per_unit // projection.slots)
+    source = (
+        projection.x,
+        projection.columns.start,
+        *projection.norm_arguments,
+        *projection.one_token_experts,
+    )
+    grid = (sum(groups), projection.slots)
+    return [site.launch(chosen, grid, projection.label, *projection.arguments(groups), *source)]
 
 
 def tiled(site: Site, projection: Projection) -> list[Launch]:
@@ -90,11 +96,13 @@ def tiled(site: Site, projection: Projection) -> list[Launch]:
         ),
         group_size=site.device.group_size(256),
         resident=2,
-        local_bytes=0,
         **projection.defines(),
         BLOCK_SPACE="__global",
     )
     groups = [-(-part.rows // (64 if projection.gated else 128)) for part in projection.served]
-    source = (x, projection.columns.start, projection.x_pitch, len(projection.columns), *site.counts)
-    grid = (-(-site.rows // (chosen.group_size // 4)), sum(groups))
-    return [*found, site.launch(chosen, grid, projection.label, *projection.arguments(groups), *source)]
+    tiles = projection.tiles(chosen.group_size // 4)
+    source = (x, projection.columns.start, projection.x_pitch, len(projection.columns), *tiles.arguments)
+    launch = site.launch(
+        chosen, (tiles.count, sum(groups)), projection.label, *projection.arguments(groups), *source
+    )
+    return [*found, *tiles.launches, launch]

@@ -4,6 +4,7 @@
 // its columns, and always has its next span on the way from memory. Slots are summed in order, some
 // rounds later, so that no barrier stalls the loads. A row's bits depend on COLUMNS and SLOTS alone.
 // The norm's factor is applied last, which takes it off the path to the first multiply.
+// For experts, axis 1 is the slot.
 
 #define TEAM_SIZE (TILE_ROWS * SLOTS)
 #define TEAMS (GROUP_SIZE / TEAM_SIZE)
@@ -182,16 +183,19 @@ INLINE void multiply(const format f, const part p, const part up, __global const
       __local const float *slots = partial + round * MATRICES * GROUP_SIZE + team * TEAM_SIZE + row;
       float sum = 0.0f, up_sum = 0.0f;
       UNROLLED for (int i = 0; i < SLOTS; i++) sum += slots[i * TILE_ROWS], up_sum += slots[GATED * GROUP_SIZE + i * TILE_ROWS];
-      finish(p, up, residual, 0, tile_of(p, first + round, team) * TILE_ROWS + row, sum * factor, up_sum * factor);
+      finish(p, up, residual, group_id(1), tile_of(p, first + round, team) * TILE_ROWS + row, sum * factor, up_sum * factor);
     }
   }
 }
 
-KERNEL matvec(PARTS_ARGUMENTS, __global const float *x, int x_first, __global const float *norm, float epsilon) {
+KERNEL matvec(PARTS_ARGUMENTS, __global const float *x, int x_first, __global const float *norm, float epsilon ONE_TOKEN_EXPERTS) {
   LARGE_LOCAL(memory);
   __local uint *staged = (__local uint *)memory;
   __local float *partial = (__local float *)(staged + PADDED_COLUMNS / GROUP * STAGED_WORDS);
   CHOOSE_PART(group_id(0));
+  if (USED) await_previous();
+  MOVE_TO_SLOT(group_id(1));
+  x += SPREAD_ROW(SOURCE_OF(group_id(1)), 0, X_SPREAD);
 #define MULTIPLY(f) multiply(f, p, up, residual, x + x_first, norm, epsilon, staged, partial, partial + ROUNDS * MATRICES * GROUP_SIZE)
   WITH_FORMAT(MULTIPLY);
 }

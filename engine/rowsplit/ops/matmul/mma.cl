@@ -34,10 +34,21 @@ INLINE void copy_weights(const format f, const uint to, __global const uchar *ti
   }
 }
 
-INLINE void copy_activations(const uint to, __global const uchar *packed, const int capacity, const int step) {
+// A work-item copies the same pieces of every 64 columns. Each is swizzled for its token's place in the
+// packed activations, and must be for its place in the tile.
+#define OWN_PIECES CEIL_DIV(8 * TOKENS, GROUP_SIZE)
+
+INLINE void find_pieces(int *pieces, TILE_PARAMETERS) {
+  UNROLLED for (int i = 0; i < OWN_PIECES; i++) {
+    const int piece = (i * GROUP_SIZE + local_id()) % (8 * TOKENS), source = SOURCE_OF(ITEM(piece / 8));
+    pieces[i] = USED ? 128 * source + 16 * ((piece ^ piece / 8 ^ source) & 7) : 128 * first_item + 16 * piece;
+  }
+}
+
+INLINE void copy_activations(const uint to, __global const uchar *packed, const int *pieces, const int capacity, const int step) {
   UNROLLED for (int first = 0; first < X_STAGE_BYTES; first += 16 * GROUP_SIZE) {
     const int at = first + 16 * local_id(), slab = step * (STEP / 64) + at / (128 * TOKENS);
-    if (at < X_STAGE_BYTES) copy_16(to + at, packed + (size_t)slab * capacity * 128 + at % (128 * TOKENS), true);
+    if (at < X_STAGE_BYTES) copy_16(to + at, packed + (size_t)slab * capacity * 128 + pieces[first / (16 * GROUP_SIZE) % OWN_PIECES], true);
   }
 }
 
@@ -72,7 +83,7 @@ INLINE void decode_quad(const format f, uint *left, const block b, const int gro
 }
 
 INLINE void accumulate(const format f, float *sums, const part p, const part up, __global const uchar *packed,
-                       const int capacity, const int columns, __local uchar *memory) {
+                       const int *pieces, const int capacity, const int columns, __local uchar *memory) {
   const int warp = local_id() / 32, lane_row = local_id() % 32 / 4;
   const int share = CEIL_DIV(CEIL_DIV(columns, CHUNK(f)), group_count(2)), first_chunk = group_id(2) * share;
   const int chunks = LEAST(share, CEIL_DIV(columns, CHUNK(f)) - first_chunk), steps = chunks * CHUNK_STEPS(f);
@@ -89,7 +100,7 @@ INLINE void accumulate(const format f, float *sums, const part p, const part up,
   await_previous();
   launch_next();
   UNROLLED for (int step = 0; step < AHEAD; step++) {
-    if (step < steps) copy_activations(x_ring + step * X_STAGE_BYTES, packed, capacity, first_chunk * CHUNK_STEPS(f) + step);
+    if (step < steps) copy_activations(x_ring + step * X_STAGE_BYTES, packed, pieces, capacity, first_chunk * CHUNK_STEPS(f) + step);
     end_copies();
   }
 
@@ -104,7 +115,7 @@ INLINE void accumulate(const format f, float *sums, const part p, const part up,
 #endif
       group_barrier();
       if (step + AHEAD < steps)
-        copy_activations(x_ring + (x_stage + AHEAD - (x_stage + AHEAD < X_STAGES ? 0 : X_STAGES)) * X_STAGE_BYTES, packed, capacity,
+        copy_activations(x_ring + (x_stage + AHEAD - (x_stage + AHEAD < X_STAGES ? 0 : X_STAGES)) * X_STAGE_BYTES, packed, pieces, capacity,
                          first_chunk * CHUNK_STEPS(f) + step + AHEAD);
       if (part_step == 0 && chunk + CHUNKS_AHEAD(f) < chunks)
         copy_weights(f, own_tile + (weight_stage ? weight_stage - 1 : weight_stages - 1) * stage_bytes, source, tile_bytes,
@@ -148,7 +159,7 @@ INLINE bool combine(float *sums, __global float4 *shares, __global uint *counter
 
 // The fused tail. Each batch of tokens has all its loads before its stores, which might alias them.
 INLINE void finish_all(float *sums, const part p, const part up, __global const float *residual,
-                       __global const float *factors, const int tokens) {
+                       __global const float *factors, TILE_PARAMETERS) {
   const int row = (p.group * WARPS + local_id() / 32) * (GATED ? 8 : 16) + local_id() % 32 / 4;
   const int rows[2] = {LEAST(row, p.rows - 1), LEAST(row + 8, p.rows - 1)};
   const float biases[2] = {p.bias ? p.bias[p.first + rows[0]] : -0.0f,
@@ -156,31 +167,34 @@ INLINE void finish_all(float *sums, const part p, const part up, __global const 
   const int batch = LEAST(TOKENS / 2, 32);
   UNROLLED for (int first = 0; first < TOKENS / 2; first += batch) {
     UNROLLED for (int i = first; i < first + batch; i++) {
-      const int token = LEAST(group_id(0) * TOKENS + i / 4 * 8 + local_id() % 4 * 2 + i % 2, tokens - 1);
-      sums[i] = sums[i] * factors[token] + biases[i / 2 % 2];
-      if (RESIDUAL) sums[i] = residual[token * p.pitch + p.first + rows[i / 2 % 2]] + sums[i];
+      const int item = ITEM(i / 4 * 8 + local_id() % 4 * 2 + i % 2);
+      sums[i] = sums[i] * factors[SOURCE_OF(item)] + biases[i / 2 % 2];
+      if (RESIDUAL) sums[i] = residual[item * p.pitch + p.first + rows[i / 2 % 2]] + sums[i];
     }
     UNROLLED for (int i = first; i < first + batch; i++) {
-      const int token = group_id(0) * TOKENS + i / 4 * 8 + local_id() % 4 * 2 + i % 2, own_row = row + 8 * (i / 2 % 2);
-      if (token >= tokens || own_row >= p.rows || (GATED && i / 2 % 2)) continue;
-      p.out[token * p.pitch + p.first + own_row] = GATED ? gated(sums[i], sums[i | 2]) : sums[i];
+      const int place = i / 4 * 8 + local_id() % 4 * 2 + i % 2, own_row = row + 8 * (i / 2 % 2);
+      if (place >= item_count || own_row >= p.rows || (GATED && i / 2 % 2)) continue;
+      p.out[(uint)OUT_AT(p, USED ? items[place] : first_item + place, own_row)] = GATED ? gated(sums[i], sums[i | 2]) : sums[i];
     }
   }
 }
 
 KERNEL matmul(PARTS_ARGUMENTS, __global const uchar *packed, __global const float *factors, int capacity, int columns,
-              __global float4 *shares, __global uint *counters, __global const int *counts, int count_at) {
+              __global float4 *shares, __global uint *counters, __global const int *counts, int count_at LINED_UP_EXPERTS) {
   LARGE_LOCAL(memory);
   CHOOSE_PART(group_id(1));
-  const int tokens = counts[count_at];
-  if (group_id(0) * TOKENS >= tokens) {
+  if (USED) await_previous();
+  if (!HAS_TILE(group_id(0), TOKENS)) {
     await_previous();
     return;
   }
+  TAKE_TILE(group_id(0), TOKENS);
+  int pieces[OWN_PIECES];
+  find_pieces(pieces, TILE);
   float sums[TOKENS / 2];
   UNROLLED for (int i = 0; i < TOKENS / 2; i++) sums[i] = 0.0f;
-#define ACCUMULATE(f) accumulate(f, sums, p, up, packed + group_id(0) * TOKENS * 128, capacity, columns, memory)
+#define ACCUMULATE(f) accumulate(f, sums, p, up, packed, pieces, capacity, columns, memory)
   WITH_FORMAT(ACCUMULATE);
   if (group_count(2) > 1 && !combine(sums, shares, counters, (__local float *)memory)) return;
-  finish_all(sums, p, up, residual, factors, tokens);
+  finish_all(sums, p, up, residual, factors, TILE);
 }

@@ -11,7 +11,7 @@
 KERNEL pack_halves(__global uint2 *packed, __global float *factors, __global const float *x, int x_first, int x_pitch,
                    __global const float *norm, float epsilon, int capacity, __global const int *counts, int count_at) {
   LOCAL_ARRAY float scratch[GROUP_SCRATCH];
-  const int token = group_id(0), tokens = counts[count_at];
+  const int token = group_id(0), tokens = counts[count_at] * X_SPREAD;
   launch_next();
   await_previous();
   if (token >= tokens) return;
@@ -21,7 +21,7 @@ KERNEL pack_halves(__global uint2 *packed, __global float *factors, __global con
   uint top = 0;
   UNROLLED for (int i = 0; i < 2 * TURNS; i++) {
     const int at = 8 * (i / 2 * GROUP_SIZE + local_id()) + 4 * (i % 2);
-    quads[i] = four_columns(x + (size_t)token * x_pitch + x_first, at, COLUMNS);
+    quads[i] = four_columns(x + SPREAD_ROW(token, x_pitch, X_SPREAD) + x_first, at, COLUMNS);
     if (NORMED) squares = add_squares(quads[i], squares), quads[i] = times(quads[i], four_columns(norm, at, COLUMNS));
     top = largest_bits(quads[i], top);
   }

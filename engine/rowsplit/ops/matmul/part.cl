@@ -19,8 +19,8 @@ typedef struct {
 // Declares `p`, the part that work-group `number` serves, its index `which`, and `up`.
 #define CHOOSE_PART(number)                                                                          \
   const int which = (number) < groups0 ? 0 : (number) < groups0 + groups1 ? 1 : 2;                   \
-  const part up = PART(1, (number) - groups0), third = PART(2, (number) - groups0 - groups1);        \
-  part p = PART(0, number);                                                                          \
+  const part third = PART(2, (number) - groups0 - groups1);                                          \
+  part p = PART(0, number), up = PART(1, (number) - groups0);                                        \
   if (which == 1) p = up;                                                                            \
   if (which == 2) p = third
 
@@ -29,6 +29,41 @@ typedef struct {
   if (FORMAT_1 != FORMAT_0 && which == 1) call(FORMAT_1);                     \
   else if (FORMAT_2 != FORMAT_0 && which == 2) call(FORMAT_2);                \
   else call(FORMAT_0)
+
+// With USED, the matrices are stacks of EXPERTS, and a token uses USED of them. An item is then a
+// (token, slot) pair and not a token. One token's experts are read from `routing`. More tokens come as a
+// `lineup`: the number of tiles, and for each its expert, its number of items, and room for `size` items.
+#if USED
+#define ONE_TOKEN_EXPERTS , __global const float *routing, int expert_bytes, int bias_pitch
+#define LINED_UP_EXPERTS , __global const int *lineup, int expert_bytes, int bias_pitch
+#define MOVE_PART(p, expert) (p).weights += (size_t)(expert) * expert_bytes, (p).bias += (p).bias ? (expert) * bias_pitch : 0
+#define MOVE_TO_EXPERT(expert) MOVE_PART(p, expert), MOVE_PART(up, expert)
+// The routing holds no expert's number yet when a batch is only warmed up.
+#define MOVE_TO_SLOT(slot) MOVE_TO_EXPERT(LEAST((uint)(int)routing[slot], EXPERTS - 1u))
+#define HAS_TILE(tile, size) ((tile) < lineup[0])
+#define TAKE_TILE(tile, size)                                           \
+  __global const int *items = lineup + 3 + (tile) * (2 + (size));       \
+  const int first_item = 0, item_count = items[-1];                     \
+  MOVE_TO_EXPERT(items[-2])
+#else
+#define ONE_TOKEN_EXPERTS
+#define LINED_UP_EXPERTS
+#define MOVE_TO_SLOT(slot)
+#define HAS_TILE(tile, size) ((tile) * (size) < counts[count_at])
+#define TAKE_TILE(tile, size) \
+  __global const int *items = 0; \
+  const int first_item = (tile) * (size), item_count = LEAST(size, counts[count_at] - first_item)
+#endif
+
+// The tile's i-th item, or its last if it has fewer; and the item whose activations it multiplies.
+#define ITEM(i) (USED ? items[LEAST(i, item_count - 1)] : first_item + LEAST(i, item_count - 1))
+#define SOURCE_OF(item) (USED && GATED ? (item) / MOST(USED, 1) : (item))
+#define TILE_PARAMETERS __global const int *items, const int first_item, const int item_count
+#define TILE items, first_item, item_count
+
+// Experts' hidden units go in groups of 32, with a token's slots side by side within each.
+#define OUT_SPREAD (USED && GATED ? USED : 1)
+#define OUT_AT(p, item, row) (SPREAD_ROW(item, (p).pitch, OUT_SPREAD) + SPREAD_COLUMN((p).first + (row), OUT_SPREAD))
 
 #define QUANTIZED (CODE_BITS(FORMAT_0) > 0)
 

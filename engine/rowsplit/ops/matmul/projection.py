@@ -1,11 +1,12 @@
 """A fused run of tasks as the matmul kernels take it (see part.cl)."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
-from rowsplit.ops.common.site import Site, pitch, rectangle
-from rowsplit.program import Argument
+from rowsplit.ops.common.site import Site, kernel, pitch, rectangle
+from rowsplit.ops.glu import gate_defines
+from rowsplit.program import Argument, Launch
 from rowsplit.weights.formats import TILE_ROWS, Format, decoder_defines, decoder_files
 from rowsplit_partition.chunks import Range
 from rowsplit_partition.graph import Kind
@@ -21,12 +22,33 @@ class Part:
     rows: int
     all_rows: int
     """Of the whole matrix, over all sessions."""
-    writer: Task
+    out: tuple[str, int, int] | Task
+    """The buffer, first column and pitch of its result, or the task whose output that is."""
     bias: str | None = None
 
     @property
     def tiles(self) -> int:
         return -(-self.rows // TILE_ROWS)
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How to find each token's matrices in stacks of experts."""
+
+    buffer: str
+    pitch: int
+    used: int
+    experts: int
+    expert_bytes: int
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """A step's items in tiles: the most there can be, the launch that lines them up, and the arguments."""
+
+    count: int
+    launches: list[Launch]
+    arguments: tuple[Argument, ...]
 
 
 @dataclass(frozen=True)
@@ -37,9 +59,11 @@ class Projection:
     columns: Range
     norm: Task | None
     parts: tuple[Part, ...]
-    gated: bool
+    gate: Mapping[str, Any] | None
+    """The attributes of the glu that joins the two parts, if one does."""
     residual: str | None
     label: str
+    routing: Routing | None = None
 
     @classmethod
     def of(cls, site: Site, tasks: Sequence[Task]) -> Self:
@@ -47,7 +71,7 @@ class Projection:
         norm = tasks[0] if tasks[0].node.op == "rms_norm" else None
         x = tasks[0].node.inputs[0]
         parts: list[Part] = []
-        residual = None
+        gate = residual = None
         for task in tasks[1:] if norm else tasks:
             first, second = task.node.inputs
             if task.node.op == "matmul":
@@ -55,14 +79,27 @@ class Projection:
                 all_rows = task.node.output.width
                 parts.append(Part(site.buffer(task, second), second.source.format, len(rows), all_rows, task))
             elif task.node.op == "glu":
-                parts = [replace(part, writer=task) for part in parts]
+                parts, gate = [replace(part, out=task) for part in parts], task.node.attributes
             elif first.kind is Kind.WEIGHT:
-                parts[-1] = replace(parts[-1], writer=task, bias=site.buffer(task, first))
+                parts[-1] = replace(parts[-1], out=task, bias=site.buffer(task, first))
             else:
-                parts[-1], residual = replace(parts[-1], writer=task), site.homes[first]
-        gated = tasks[-1].node.op == "glu"
+                parts[-1], residual = replace(parts[-1], out=task), site.homes[first]
         label = "+".join(task.node.output.name for task in tasks if task.node.op == "matmul")
-        return cls(site, site.homes[x], pitch(x), columns, norm, tuple(parts), gated, residual, label)
+        return cls(site, site.homes[x], pitch(x), columns, norm, tuple(parts), gate, residual, label)
+
+    @property
+    def gated(self) -> bool:
+        return self.gate is not None
+
+    @property
+    def slots(self) -> int:
+        """Items per token."""
+        return self.routing.used if self.routing else 1
+
+    @property
+    def x_spread(self) -> int:
+        """Rows of activations per token."""
+        return 1 if self.gated else self.slots
 
     @property
     def served(self) -> tuple[Part, ...]:
@@ -74,8 +111,8 @@ class Projection:
         return [part.format for part in self.parts]
 
     @property
-    def staged_group_bytes(self) -> int:
-        return 48 if self.parts[0].format.quantized else 128
+    def staged_row_bytes(self) -> int:
+        return -(-len(self.columns) // 256) * 8 * (48 if self.parts[0].format.quantized else 128)
 
     @property
     def norm_arguments(self) -> tuple[str | None, float]:
@@ -84,24 +121,53 @@ class Projection:
         node = self.norm.node
         return self.site.buffer(self.norm, node.inputs[1]), float(node.attributes["epsilon"])
 
+    @property
+    def one_token_experts(self) -> tuple[Argument, ...]:
+        return (
+            ()
+            if self.routing is None
+            else (self.routing.buffer, self.routing.expert_bytes, self.parts[0].all_rows)
+        )
+
+    def tiles(self, size: int) -> Tiles:
+        site, routing = self.site, self.routing
+        if routing is None:
+            return Tiles(-(-site.rows // size), [], site.counts)
+        items = site.rows * routing.used
+        count = min(items, (items + routing.experts * (size - 1)) // size)
+        lineup = site.scratch("lineup", 4 * (1 + count * (2 + size)))
+        shape: dict[str, Any] = {"EXPERTS": routing.experts, "USED": routing.used, "TOKENS": size}
+        chosen = kernel("line_up", "matmul/lineup.cl", group_size=site.device.group_size(1024), **shape)
+        launch = site.launch(
+            chosen, (1,), f"line up {self.label}", lineup, routing.buffer, routing.pitch, *site.counts
+        )
+        return Tiles(count, [launch], (*site.counts, lineup, *self.one_token_experts[1:]))
+
     def files(self, block: str) -> tuple[str, ...]:
         """The decoders over the given kind of block, and what all the matmul kernels share."""
         decoders = ("rowsplit/weights/blocks/format.cl", block, *decoder_files(self.formats))
-        return (*decoders, "glu/gated.cl", "matmul/part.cl")
+        return (*decoders, "glu/gated.cl", "matmul/spread.cl", "matmul/part.cl")
 
-    def defines(self) -> dict[str, int | str]:
+    def defines(self) -> dict[str, Any]:
         names = [entry.name for entry in self.formats]
         names += names[:1] * (MOST_PARTS - len(names))
-        defines = decoder_defines(self.formats, self.site.device.tile_unit_bytes)
-        return {**defines, **{f"FORMAT_{n}": name for n, name in enumerate(names)}, "GATED": int(self.gated)}
+        return {
+            **decoder_defines(self.formats, self.site.device.tile_unit_bytes),
+            **{f"FORMAT_{n}": name for n, name in enumerate(names)},
+            **gate_defines(self.gate or {}),
+            "GATED": int(self.gated),
+            "X_SPREAD": self.x_spread,
+            "USED": self.routing.used if self.routing else 0,
+            "EXPERTS": self.routing.experts if self.routing else 0,
+        }
 
     def share_out(self, groups: int) -> list[int]:
-        """About `groups` work-groups in all, so that the slowest has as few bytes to read as can be."""
-        parts = self.served
-        limit = sum(p.tiles * p.format.file_bytes(256) for p in parts) / groups
+        """Up to `groups` work-groups in all, so that the slowest has as few bytes to read as can be."""
+        sizes = [(part.tiles, part.format.file_bytes(256)) for part in self.served]
+        limit = sum(tiles * size for tiles, size in sizes) / max(groups, 1)
         while True:
-            counts = [-(-p.tiles // max(1, int(limit / p.format.file_bytes(256)))) for p in parts]
-            if sum(counts) <= max(groups, len(parts)):
+            counts = [-(-tiles // max(1, int(limit / size))) for tiles, size in sizes]
+            if sum(counts) <= max(groups, len(sizes)):
                 return counts
             limit *= 1.02
 
@@ -109,6 +175,8 @@ class Projection:
         """PARTS_ARGUMENTS, given the work-groups of each served part."""
         found: list[Argument] = []
         for part, count in zip(self.parts, [*groups, 0], strict=False):
-            out, first, out_pitch = self.site.destination(part.writer)
+            out, first, out_pitch = (
+                self.site.destination(part.out) if isinstance(part.out, Task) else part.out
+            )
             found += [part.weights, part.bias, out, first, part.rows, out_pitch, count]
         return [*found, *[None, None, None, 0, 0, 0, 0] * (MOST_PARTS - len(self.parts)), self.residual]

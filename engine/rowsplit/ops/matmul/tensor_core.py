@@ -21,6 +21,8 @@ class Tiling:
     group_size: int = 256
     groups_wanted: int = 128
     """The columns are shared out until the whole matrix has about this many work-groups."""
+    most_tokens_twice: int = 128
+    """Up to so many tokens, registers are capped so that two work-groups fit an SM."""
 
     def chunk(self, entry: Format) -> int:
         return max(self.step, 128, entry.block_weights)
@@ -33,17 +35,25 @@ class Tiling:
 
 
 def tiling_for(site: Site, projection: Projection) -> Tiling:
-    if site.rows <= 32:
-        return Tiling(max(16, site.rows), 256, 2, groups_wanted=256)
-    return Tiling(64, 128, 2, groups_wanted=256) if site.rows <= 64 else Tiling(128, 64, 2)
+    if projection.routing is not None:
+        # Twice an expert's usual load, so that few need a second tile.
+        usual = site.rows * projection.routing.used / projection.routing.experts
+        tokens = next((size for size in (16, 32, 64) if size >= 2 * usual), 128)
+        return Tiling(tokens, 128 if tokens < 128 else 64, 2, groups_wanted=1)
+    if site.rows <= 64:
+        return Tiling(max(16, site.rows), 128, 2, groups_wanted=256)
+    all_rows = sum(part.all_rows for part in projection.parts)
+    if site.rows >= 512 and all_rows >= 4096 and site.device.driver == "cuda":
+        return Tiling(256, 64, 2)
+    return Tiling(128, 64, 2)
 
 
 def _smaller(tiling: Tiling) -> Iterator[Tiling]:
     """The tiling, and then ones that need less local memory."""
     yield tiling
-    yield replace(tiling, step=min(tiling.step, 128))
-    yield replace(tiling, step=64, ahead=2)
-    yield replace(tiling, step=64, ahead=2, group_size=128)
+    tiling = replace(tiling, tokens=min(tiling.tokens, 128), step=64, ahead=2)
+    yield tiling
+    yield replace(tiling, group_size=128)
 
 
 def launches(site: Site, projection: Projection) -> list[Launch]:
@@ -58,24 +68,23 @@ def launches(site: Site, projection: Projection) -> list[Launch]:
     else:
         return []
 
-    columns, token_tiles = len(projection.columns), -(-site.rows // tiling.tokens)
-    capacity = token_tiles * tiling.tokens
+    columns, tiles = len(projection.columns), projection.tiles(tiling.tokens)
+    capacity = -(-site.rows * projection.x_spread // tiling.tokens) * tiling.tokens
     packed = site.scratch("staged", -(-columns // 256) * 256 * capacity * 2)
     factors = site.scratch("factors", 4 * capacity)
 
     group_rows = tiling.group_size // 2 >> projection.gated
     groups = [-(-part.rows // group_rows) for part in projection.served]
-    all_groups = token_tiles * sum(-(-part.all_rows // group_rows) for part in projection.served)
+    all_groups = tiles.count * sum(-(-part.all_rows // group_rows) for part in projection.served)
     shares = max(1, min(tiling.groups_wanted // all_groups, columns // 512))
-    tiles = token_tiles * sum(groups)
-    share_bytes = tiles * shares * tiling.group_size * tiling.tokens * 2 if shares > 1 else 16
+    shared_tiles = tiles.count * sum(groups) if shares > 1 else 1
     chosen = kernel(
         "matmul",
         *(*_COMMON, *projection.files("rowsplit/weights/blocks/one_row.cl")),
         *("matmul/warpgroup.cl", "matmul/mma.cl"),
         group_size=tiling.group_size,
         resident=2
-        if local_bytes <= _RESIDENT_LOCAL_BYTES and tiling.tokens * tiling.group_size <= 32768
+        if local_bytes <= _RESIDENT_LOCAL_BYTES and tiling.tokens <= tiling.most_tokens_twice
         else 1,
         local_bytes=local_bytes,
         **projection.defines(),
@@ -87,17 +96,15 @@ def launches(site: Site, projection: Projection) -> list[Launch]:
         RESIDUAL=int(projection.residual is not None),
     )
     return [
+        *tiles.launches,
         _pack(site, projection, packed, factors, capacity),
         site.launch(
             chosen,
-            (token_tiles, sum(groups), shares),
+            (tiles.count, sum(groups), shares),
             projection.label,
             *(*projection.arguments(groups), packed, factors, capacity, columns),
-            *(
-                site.scratch("shares", share_bytes),
-                site.scratch("counters", 4 * tiles, "counter"),
-                *site.counts,
-            ),
+            site.scratch("shares", shared_tiles * shares * tiling.group_size * tiling.tokens * 2),
+            *(site.scratch("counters", 4 * shared_tiles, "counter"), *tiles.arguments),
         ),
     ]
 
@@ -106,12 +113,12 @@ def _pack(site: Site, projection: Projection, packed: str, factors: str, capacit
     columns = len(projection.columns)
     chosen = kernel(
         "pack_halves",
-        *(*_COMMON, "matmul/columns.cl", "matmul/pack_halves.cl"),
-        group_size=512 if columns > 4096 else 256,
+        *(*_COMMON, "matmul/spread.cl", "matmul/columns.cl", "matmul/pack_halves.cl"),
+        group_size=512 if columns > 4096 else 256 if columns > 1024 else 128,
         COLUMNS=columns,
         NORMED=int(projection.norm is not None),
+        X_SPREAD=projection.x_spread,
     )
     source = (projection.x, projection.columns.start, projection.x_pitch, *projection.norm_arguments)
-    return site.launch(
-        chosen, (site.rows,), f"pack {projection.label}", packed, factors, *source, capacity, *site.counts
-    )
+    arguments = (packed, factors, *source, capacity, *site.counts)
+    return site.launch(chosen, (site.rows * projection.x_spread,), f"pack {projection.label}", *arguments)

@@ -16,15 +16,15 @@ INLINE void decode_side(const format f, __local float *to, __global const uchar 
 }
 
 KERNEL tiled(PARTS_ARGUMENTS, __global const float *x, int x_first, int x_pitch, int columns,
-             __global const int *counts, int count_at) {
+             __global const int *counts, int count_at LINED_UP_EXPERTS) {
   LOCAL_ARRAY float4 decoded[GROUP * 2 * BANK / 4], staged[GROUP * X_PITCH / 4];
   CHOOSE_PART(group_id(1));
-  const int tokens = counts[count_at], first_token = group_id(0) * TOKENS;
   const int first_row = p.group * (GATED ? BANK : 2 * BANK), across = local_id() % 16, down = local_id() / 16;
   float sums[4][8] = {{0.0f}};
   launch_next();
   await_previous();
-  if (first_token >= tokens) return;
+  if (!HAS_TILE(group_id(0), TOKENS)) return;
+  TAKE_TILE(group_id(0), TOKENS);
 
   for (int group = 0; group * GROUP < columns; group++) {
     for (int item = local_id(); item < 4 * BANK; item += GROUP_SIZE) {
@@ -35,8 +35,8 @@ KERNEL tiled(PARTS_ARGUMENTS, __global const float *x, int x_first, int x_pitch,
       WITH_FORMAT(DECODE);
     }
     for (int item = local_id(); item < 8 * TOKENS; item += GROUP_SIZE) {
-      const int token = LEAST(first_token + item / 8, tokens - 1);
-      const float4 four = four_columns(x + (size_t)token * x_pitch + x_first, group * GROUP + item % 8 * 4, columns);
+      const int source = SOURCE_OF(ITEM(item / 8));
+      const float4 four = four_columns(x + SPREAD_ROW(source, x_pitch, X_SPREAD) + x_first, group * GROUP + item % 8 * 4, columns);
       __local float *to = (__local float *)staged + item % 8 * 4 * X_PITCH + item / 8;
       to[0] = four.x, to[X_PITCH] = four.y, to[2 * X_PITCH] = four.z, to[3 * X_PITCH] = four.w;
     }
@@ -52,9 +52,9 @@ KERNEL tiled(PARTS_ARGUMENTS, __global const float *x, int x_first, int x_pitch,
   }
 
   UNROLLED for (int i = 0; i < 16; i++) {
-    const int token = first_token + 4 * down + i / 4, row = first_row + 4 * across + i % 4;
-    if (token >= tokens) continue;
-    finish(p, up, residual, token, row, sums[i / 4][i % 4], sums[i / 4][4 + i % 4]);
-    if (!GATED) finish(p, up, residual, token, row + BANK, sums[i / 4][4 + i % 4], 0.0f);
+    const int item = ITEM(4 * down + i / 4), row = first_row + 4 * across + i % 4;
+    if (4 * down + i / 4 >= item_count) continue;
+    finish(p, up, residual, item, row, sums[i / 4][i % 4], sums[i / 4][4 + i % 4]);
+    if (!GATED) finish(p, up, residual, item, row + BANK, sums[i / 4][4 + i % 4], 0.0f);
   }
 }

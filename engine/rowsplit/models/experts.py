@@ -1,0 +1,57 @@
+"""The feed-forward block of a mixture of experts."""
+
+from dataclasses import replace
+from typing import Any
+
+from rowsplit.models.blocks import Decoder
+from rowsplit.ops.common.builder import Vector, matrix, size_of, vector
+from rowsplit.ops.experts import experts_in, experts_out, hidden_axes
+from rowsplit.ops.route import route
+from rowsplit.weights.formats import GROUP
+from rowsplit_partition.graph import Axis, Value
+
+
+def choose_experts(model: Decoder, x: Value, scales: Value | None = None) -> Value:
+    experts, used = model.file.count("expert_count"), model.file.count("expert_used_count")
+    if used > experts:
+        raise model.file.refuse(f"uses {used} of {experts} experts; convert it again")
+    return route(model, model.linear(x, "ffn_gate_inp", Axis("router", experts)), used, scales)
+
+
+def mixture(model: Decoder, x: Value, routing: Value | None = None, **gate: Any) -> Value:
+    """Routed by `x` itself, unless `routing` is given. `gate` is as a glu's attributes."""
+    file = model.file
+    width = file.count("expert_feed_forward_length", file.get("feed_forward_length", layer=model.layer))
+    if width % GROUP:
+        raise file.refuse(f"has experts that are {width} wide; rowsplit needs a multiple of {GROUP}")
+    expert, ffn = Axis("expert", file.count("expert_count")), hidden_axes(width)
+
+    def stack(
+        stem: str, rows: tuple[Axis, ...], columns: tuple[Axis, ...], part: int = 0, parts: int = 1
+    ) -> Value:
+        stack_rows = parts * size_of(rows)
+        tensor = file._shaped(
+            model.tensor_name(f"{stem}.weight"), (expert.size, stack_rows, size_of(columns))
+        )
+        flat = matrix(tensor, (expert, *rows), columns, part * size_of(rows))
+        return replace(flat, source=replace(flat.source, stack_rows=stack_rows))
+
+    def biases(rows: int, *stems: str) -> list[Value]:
+        names = [model.tensor_name(f"{stem}.bias") for stem in stems]
+        axes = (Axis("expert_row", expert.size * rows),)
+        return [
+            vector(n, axes, Vector(file._shaped(n, (expert.size, rows)))) for n in names if file.has(names[0])
+        ]
+
+    if file.has(model.tensor_name("ffn_gate_up_exps.weight")):
+        gate_rows, up_rows = (stack("ffn_gate_up_exps", ffn, x.axes, part, 2) for part in range(2))
+    else:
+        gate_rows, up_rows = stack("ffn_gate_exps", ffn, x.axes), stack("ffn_up_exps", ffn, x.axes)
+    if gate_rows.source.format != up_rows.source.format:
+        raise file.refuse(f"stores {gate_rows.name} and {up_rows.name} in different types; use another quant")
+    routing = routing or choose_experts(model, x)
+    hidden = experts_in(
+        model, x, routing, (gate_rows, up_rows), biases(width, "ffn_gate_exps", "ffn_up_exps"), **gate
+    )
+    down = stack("ffn_down_exps", x.axes, ffn)
+    return experts_out(model, hidden, routing, down, *biases(x.width, "ffn_down_exps"))

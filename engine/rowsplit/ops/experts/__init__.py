@@ -1,0 +1,140 @@
+"""The indexed matmuls of a mixture of experts: into each chosen expert's hidden units, and out again.
+
+Every expert is cut alike, by rows, so the work is even whichever are chosen. Hidden units go in groups
+of 32, with a token's slots side by side within a group; that puts the axis that is cut first.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rowsplit.ops.common.builder import Builder
+from rowsplit.ops.common.op import Call, Floats, Op
+from rowsplit.ops.common.site import Site, kernel, pitch, rectangle
+from rowsplit.ops.glu import gated
+from rowsplit.ops.matmul import multiply
+from rowsplit.ops.matmul.projection import Part, Projection, Routing
+from rowsplit.program import Launch
+from rowsplit.weights.formats import GROUP, TILE_ROWS
+from rowsplit_partition.chunks import Range
+from rowsplit_partition.graph import Axis, Signature, Value
+from rowsplit_partition.plan import Task
+
+
+def hidden_axes(width: int) -> tuple[Axis, Axis]:
+    """The axes of one expert's hidden units, of which there are a multiple of 32."""
+    return Axis("expert_ffn", width // GROUP), Axis("in_group", GROUP)
+
+
+def experts_in(
+    builder: Builder,
+    x: Value,
+    routing: Value,
+    gate_up: tuple[Value, Value],
+    biases: Sequence[Value] = (),
+    **gate: Any,
+) -> Value:
+    """Both matrices have one type. `biases`, if any, are two flat vectors; `gate` is as a glu's attributes."""
+    ffn, in_group = gate_up[0].axes[1:3]
+    slot = routing.axes[1]
+    inputs = (x, routing, *gate_up, *biases)
+    return builder.node(
+        "experts", inputs, (ffn, slot, in_group), Signature(free=ffn), used=slot.size, gate=gate
+    )
+
+
+def experts_out(
+    builder: Builder, hidden: Value, routing: Value, down: Value, bias: Value | None = None
+) -> Value:
+    """The weighted sum of the chosen experts' results. `bias` is a flat vector."""
+    embed, ffn = down.axes[1], hidden.axes[0]
+    signature = Signature(embed, TILE_ROWS, ffn, down.source.format.block_groups)
+    inputs = (hidden, routing, down) if bias is None else (hidden, routing, down, bias)
+    return builder.node("experts", inputs, (embed,), signature, used=routing.axes[1].size, groups=ffn.size)
+
+
+def _reference(call: Call) -> Floats:
+    x, routing, *held = call.inputs
+    numbers, weights, experts = routing[:, 0].astype(int), routing[:, 1], len(held[0])
+
+    def products(matrices: Floats, rows: Floats, bias: Floats | None, first: int) -> Floats:
+        """`rows` is [token, slot, column]."""
+        matrices = matrices.reshape(experts, -1, rows.shape[-1])
+        found = np.zeros((*numbers.shape, matrices.shape[1]))
+        for expert in np.unique(numbers):
+            found[numbers == expert] = rows[numbers == expert] @ matrices[expert].T
+        return (
+            found
+            if bias is None
+            else found + bias.reshape(experts, -1)[numbers, first : first + found.shape[2]]
+        )
+
+    if "gate" in call.attributes:
+        rows = np.broadcast_to(x[:, None], (*numbers.shape, x.shape[1]))
+        biases: Sequence[Floats | None] = held[2:] or [None, None]
+        gate, up = (products(m, rows, b, GROUP * call.first) for m, b in zip(held, biases, strict=False))
+        return gated(gate, up, call.attributes["gate"]).reshape(*numbers.shape, -1, GROUP).swapaxes(1, 2)
+    is_addend = x.shape[1] < call.attributes["groups"]
+    bias = held[1] if len(held) > 1 and not (is_addend and call.first) else None
+    results = products(
+        held[0], x.swapaxes(1, 2).reshape(*numbers.shape, -1), bias, 0 if is_addend else call.first
+    )
+    mixed: Floats = (results * weights[..., None]).sum(axis=1)
+    return mixed
+
+
+def _launches(site: Site, tasks: Sequence[Task]) -> list[Launch]:
+    norm = tasks[0] if tasks[0].node.op == "rms_norm" else None
+    task = tasks[1 if norm else 0]
+    node, x = task.node, tasks[0].node.inputs[0]
+    routed, held = node.inputs[1], node.held
+    inward, used = "gate" in node.attributes, node.attributes["used"]
+    matrices, biases = held[: 1 + inward], held[1 + inward :] or (None, None)
+    rows, columns = rectangle(task, matrices[0], site.rank)
+    experts, entry = matrices[0].axes[0].size, matrices[0].source.format
+    all_rows = node.output.width // (used if inward else 1)
+
+    out, out_pitch = site.homes.get(node.output, ""), pitch(node.output)
+    if not inward:
+        out = site.scratch("results", 4 * site.rows * used * out_pitch)
+    # Of the sessions that share a sum, only the first adds the bias.
+    parts = tuple(
+        Part(site.buffer(task, matrix), entry, len(rows), all_rows, (out, rows.start, out_pitch), bias_name)
+        for matrix, bias in zip(matrices, biases, strict=False)
+        for bias_name in [None if columns.start else site.optional(task, bias)]
+    )
+    routing = Routing(
+        site.homes[routed], pitch(routed), used, experts, entry.tiled_bytes(len(rows), len(columns))
+    )
+    first = site.columns(task, x).start
+    source = site.homes[x], pitch(x), Range(first, first + len(columns))
+    projection = Projection(
+        site, *source, norm, parts, node.attributes.get("gate"), None, node.output.name, routing
+    )
+    return multiply(projection) + ([] if inward else [_mix(site, task, tasks[-1], out, rows)])
+
+
+def _mix(site: Site, task: Task, last: Task, results: str, rows: Range) -> Launch:
+    routed, output = task.node.inputs[1], task.node.output
+    chosen = kernel(
+        "mix_experts", "experts/mix.cl", group_size=site.device.group_size(256), USED=routed.axes[1].size
+    )
+    return site.launch(
+        chosen,
+        site.row_groups(chosen, len(rows)),
+        output.name,
+        *(
+            *site.destination(last),
+            results,
+            rows.start,
+            len(rows),
+            pitch(output),
+            site.homes[routed],
+            pitch(routed),
+        ),
+        *(None if last is task else site.homes[last.node.inputs[0]], *site.counts),
+    )
+
+
+OP = Op(_reference, _launches)

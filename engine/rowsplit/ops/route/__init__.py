@@ -1,0 +1,49 @@
+"""Chooses each token's experts from the router's logits, and weighs them by a softmax over the chosen."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rowsplit.ops.common.builder import Builder
+from rowsplit.ops.common.op import Call, Floats, Op
+from rowsplit.ops.common.site import SCALAR, Site, kernel, pitch
+from rowsplit.program import Launch
+from rowsplit_partition.graph import Axis, Signature, Value
+from rowsplit_partition.plan import Task
+
+
+def route(builder: Builder, logits: Value, used: int, scales: Value | None = None) -> Value:
+    """The numbers of the chosen experts, best first, and their weights, times each expert's scale if given."""
+    axes = (Axis("number_or_weight", 2), Axis("slot", used))
+    return builder.node(
+        "route", (logits,) if scales is None else (logits, scales), axes, Signature(), used=used
+    )
+
+
+def _reference(call: Call) -> Floats:
+    logits, *scales = call.inputs
+    chosen = np.argsort(-logits, axis=1, kind="stable")[:, : call.attributes["used"]]
+    best = np.take_along_axis(logits, chosen, axis=1)
+    weights = np.exp(best - best[:, :1])
+    weights /= weights.sum(axis=1, keepdims=True)
+    return np.stack([chosen, weights * scales[0][chosen] if scales else weights], axis=1)
+
+
+def _launches(site: Site, tasks: Sequence[Task]) -> list[Launch]:
+    (task,) = tasks
+    (logits, *scales), output = task.node.inputs, task.node.output
+    chosen = kernel(
+        "route", *SCALAR, "route/route.cl", group_size=site.device.group_size(128), EXPERTS=logits.width
+    )
+    return [
+        site.launch(
+            chosen,
+            (site.rows,),
+            output.name,
+            *(site.homes[output], pitch(output), site.homes[logits], pitch(logits)),
+            *(site.optional(task, next(iter(scales), None)), task.node.attributes["used"], *site.counts),
+        )
+    ]
+
+
+OP = Op(_reference, _launches)
