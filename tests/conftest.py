@@ -1,6 +1,32 @@
+import os
+from dataclasses import dataclass
+
 import pytest
 
+from rowsplit import Engine
 from tiny_model import write_model
+
+
+@dataclass(frozen=True)
+class Target:
+    """The device under test."""
+
+    device: str
+    driver: str
+
+    def spec(self, pattern):
+        """In `pattern`, an @ stands for the device."""
+        return pattern.replace("@", self.device)
+
+    def engine(self, model, devices="@", **options):
+        return Engine(model, devices=self.spec(devices), **{"driver": self.driver, **options})
+
+
+@pytest.fixture(scope="session")
+def target():
+    """cpu0, unless ROWSPLIT_TEST_DEVICE and ROWSPLIT_TEST_DRIVER name another, such as gpu0 under cuda."""
+    device = os.environ.get("ROWSPLIT_TEST_DEVICE", "cpu0")
+    return Target(device, os.environ.get("ROWSPLIT_TEST_DRIVER", "auto"))
 
 
 @pytest.fixture(scope="session")

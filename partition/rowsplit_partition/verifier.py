@@ -4,13 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from rowsplit_partition.chunks import Range
-from rowsplit_partition.graph import PlanError, Value
+from rowsplit_partition.graph import Kind, PlanError, Value
 from rowsplit_partition.placement import Collective, Partial, Placement, held
 from rowsplit_partition.plan import Plan, Task, Transfer
 
 
 def verify(plan: Plan) -> None:
     """Raise PlanError unless all work is done once, on granules and lines, from inputs that are there."""
+    if [task.node for task in plan.tasks] != list(plan.graph.nodes):
+        raise PlanError("the plan does not run each node of the graph once and in order")
+    _check_state(plan.tasks)
     made: dict[Value, Placement] = {}
     whole_on: dict[Value, set[int]] = defaultdict(set)
 
@@ -27,6 +30,8 @@ def verify(plan: Plan) -> None:
                     require(value, rank, step.part(value, rank), step.node.output.name)
             made[step.node.output] = step.placement
             continue
+        if step.value not in made:
+            raise PlanError(f"{step.value.name} is transferred before it is made")
         if step.collective is Collective.ALLREDUCE:
             _check_addends(step, made[step.value])
         else:
@@ -36,6 +41,21 @@ def verify(plan: Plan) -> None:
         whole_on[step.value].update(step.receivers)
     for value in plan.graph.outputs:
         require(value, plan.lead, Range(0, value.axes[0].size), "the host")
+    for task in plan.tasks:
+        for value in set(task.node.inputs).intersection(plan.graph.carried):
+            for rank in task.shares:
+                require(value, rank, task.part(value, rank), f"the next step's {task.node.output.name}")
+
+
+def _check_state(tasks: Iterable[Task]) -> None:
+    homes: dict[Value, dict[int, Range]] = {}
+    for task in tasks:
+        for value in (value for value in task.node.held if value.kind is Kind.STATE):
+            parts = {rank: task.part(value, rank) for rank in task.shares}
+            if not parts.items() <= homes.setdefault(value, parts).items():
+                raise PlanError(
+                    f"{task.node.output.name} needs {value.name} elsewhere, but state never moves"
+                )
 
 
 def _check_addends(transfer: Transfer, placement: Placement) -> None:
