@@ -1,6 +1,8 @@
 // The arena transport: kernels copy their pieces and pass their fences in memory that all ranks map.
 // A board has the layout of fence.py: the abort word's line, then a line for each rank.
 // FAR is 1 where a peer is outside this device, so that ordering must hold across the whole system.
+// INBOXES is 1 where each rank has a board and slots of its own, in its device's memory. Peers write their
+// pieces and fences there, at the addresses in `inboxes`, so that nobody reads or spins across a link.
 
 #define LINE_WORDS 32
 #define SEQUENCE 0
@@ -54,12 +56,23 @@ INLINE void add_to(__global ulong *at, ulong more) { *at += more; }
 
 // Work-item i waits for rank i, if its bit is set. `fences` is `board`, or a copy nearer to the device.
 KERNEL fence(__global uint *fences, __global uint *board, __global const uint *base, int base_at, int index,
-             int rank, int peers_low, int peers_high) {
+             int rank, int peers_low, int peers_high
+#if INBOXES
+             , __global const ulong *inboxes
+#endif
+) {
   const uint sequence = base[base_at] + index;
   const ulong peers = (ulong)(uint)peers_high << 32 | (uint)peers_low;
   launch_next();
   await_previous();
+#if INBOXES
+  for (int peer = local_id(); peer < 63 && peers >> peer != 0; peer += GROUP_SIZE)
+    if (peers >> peer & 1) store_release((__global uint *)inboxes[peer] + (1 + rank) * LINE_WORDS + SEQUENCE, sequence);
+  // No work-item may spin while another of its warp has yet to publish.
+  group_barrier();
+#else
   if (local_id() == 0) store_release(fences + (1 + rank) * LINE_WORDS + SEQUENCE, sequence);
+#endif
   const ulong began = now_ns();
   for (int peer = local_id(); peer < 63 && peers >> peer != 0; peer += GROUP_SIZE) {
     if (!(peers >> peer & 1)) continue;
@@ -88,3 +101,21 @@ KERNEL copy_rows(__global uint4 *to, __global const uint4 *from, __global const 
   for (int at = start + group_id(0) * GROUP_SIZE + local_id(); at < stop; at += group_count(0) * GROUP_SIZE)
     to[row + at] = from[row + at];
 }
+
+#if INBOXES
+// As copy_rows, to the slot that begins `slot` units into the inbox of each rank whose bit is set.
+KERNEL push_rows(__global const ulong *inboxes, __global const uint4 *from, __global const int *counts, int count_at,
+                 int start, int stop, int pitch, int slot, int peers_low, int peers_high) {
+  const ulong peers = (ulong)(uint)peers_high << 32 | (uint)peers_low;
+  launch_next();
+  await_previous();
+  if (group_id(1) >= counts[count_at]) return;
+  const size_t row = (size_t)group_id(1) * pitch;
+  for (int peer = 0; peers >> peer != 0; peer++) {
+    if (!(peers >> peer & 1)) continue;
+    __global uint4 *to = (__global uint4 *)inboxes[peer] + slot;
+    for (int at = start + group_id(0) * GROUP_SIZE + local_id(); at < stop; at += group_count(0) * GROUP_SIZE)
+      to[row + at] = from[row + at];
+  }
+}
+#endif

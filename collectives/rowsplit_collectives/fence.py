@@ -38,7 +38,7 @@ class FenceError(Exception):
     def __init__(self, message: str, rank: int | None) -> None:
         super().__init__(message)
         self.rank = rank
-        """The rank at fault, where one is known."""
+        """The rank that was waited for, which may itself have been waiting."""
 
 
 def reached(sequence: int, wanted: int) -> bool:
@@ -92,6 +92,14 @@ class Board:
     def abort(self) -> None:
         self._words[_ABORT] = 1
 
+    @property
+    def aborted(self) -> bool:
+        return self._words[_ABORT] != 0
+
+    def awaited(self, rank: int) -> int | None:
+        """The peer whose fence a rank gave up waiting for, if it did."""
+        return self._words[_word(rank, _WAITING_FOR)] if self.status(rank) is Status.ABORTED else None
+
     def wait(self, rank: int, peers: Iterable[int], sequence: int, deadline: float) -> None:
         """Sleep until every peer has reached `sequence`. `deadline` is on the clock of `time.monotonic`."""
         for peer in peers:
@@ -103,22 +111,11 @@ class Board:
                 self._futex(_word(peer, _SEQUENCE), _FUTEX_WAIT, seen)
         self._barrier()
 
-    def failure(self) -> FenceError | None:
-        """Why the ranks were stopped, if they were."""
-        if not self._words[_ABORT]:
-            return None
-        statuses = [self.status(rank) for rank in range(MAX_RANKS)]
-        if Status.FAILED in statuses:
-            return FenceError("failed", statuses.index(Status.FAILED))
-        awaited = [self._words[_word(r, _WAITING_FOR)] for r, s in enumerate(statuses) if s is Status.ABORTED]
-        late = next((peer for peer in awaited if statuses[peer] is Status.OK), None)
-        return FenceError("was stopped" if late is None else "did not reach its fence in time", late)
-
     def _give_up(self, rank: int, peer: int) -> FenceError:
         self._words[_word(rank, _WAITING_FOR)] = peer
         self._words[_word(rank, _STATUS)] = Status.ABORTED
         self.abort()
-        return self.failure() or FenceError("was stopped", None)
+        return FenceError("did not reach its fence in time", peer)
 
     def _barrier(self) -> None:
         # Python has no memory barrier, but waking a futex runs a full one in the kernel.

@@ -3,8 +3,12 @@
 All-gather, send and allreduce are all an `Exchange`. An allreduce gathers the addends side by side,
 and each receiver then sums them in rank order. A slot is written only after a fence has shown that
 its last readers are done with it.
+
+An island is the ranks that can map one slot. Where an exchange spans islands, each has its own slot and
+its own fence, and a piece crosses to each island once, between the put and the fence.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -41,6 +45,17 @@ class Put:
     start: int
     stop: int
     pitch_bytes: int
+    readers: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Trade:
+    """Send and receive bytes of each row of the slot, as (a rank on another island, start, stop)."""
+
+    slot: int
+    sends: tuple[tuple[int, int, int], ...]
+    receives: tuple[tuple[int, int, int], ...]
+    pitch_bytes: int
 
 
 @dataclass(frozen=True)
@@ -53,7 +68,7 @@ class Get:
     pitch_bytes: int
 
 
-Action = Fence | Put | Get
+Action = Fence | Put | Trade | Get
 
 
 @dataclass(frozen=True)
@@ -63,11 +78,14 @@ class Schedule:
     openings: Mapping[str, Mapping[int, Fence]]
     """For each batch that works in place, the fence that each member passes before anything else."""
     slot_bytes: Sequence[int]
+    slot_members: Sequence[tuple[int, ...]]
     fences: int
     """The base of the sequence numbers must rise by this much from one submission to the next."""
 
 
-def schedule(exchanges: Sequence[Exchange]) -> Schedule:
+def schedule(exchanges: Sequence[Exchange], islands: Sequence[Sequence[int]] = ()) -> Schedule:
+    """With no `islands`, all ranks are on one."""
+    island_of = defaultdict(int, {rank: number for number, ranks in enumerate(islands) for rank in ranks})
     slots: dict[tuple[tuple[int, ...], int], int] = {}
     slot_bytes: list[int] = []
     turns: dict[tuple[tuple[int, ...], str], int] = {}
@@ -78,7 +96,8 @@ def schedule(exchanges: Sequence[Exchange]) -> Schedule:
     def barrier(members: tuple[int, ...]) -> dict[int, Fence]:
         nonlocal fences
         fences += 1
-        return {rank: Fence(fences, tuple(peer for peer in members if peer != rank)) for rank in members}
+        peers = {r: tuple(p for p in members if p != r and island_of[p] == island_of[r]) for r in members}
+        return {rank: Fence(fences, near) for rank, near in peers.items() if near}
 
     in_place = {exchange.batch: exchange.members for exchange in exchanges if exchange.in_place}
     for exchange in exchanges:
@@ -86,7 +105,8 @@ def schedule(exchanges: Sequence[Exchange]) -> Schedule:
         if exchange.batch in in_place:
             openings[exchange.batch] = barrier(in_place.pop(exchange.batch))
         if exchange.in_place:
-            planned.append({rank: [fence] for rank, fence in barrier(members).items()})
+            passed = barrier(members)
+            planned.append({rank: [passed[rank]] if rank in passed else [] for rank in members})
             continue
 
         # Two slots take turns: whoever has passed the fence of one exchange has left the slot of the
@@ -102,15 +122,36 @@ def schedule(exchanges: Sequence[Exchange]) -> Schedule:
             for rank, fence in barrier(members).items():
                 actions[rank].append(fence)
         for rank, (start, stop) in exchange.pieces.items():
-            if any(receiver != rank for receiver in exchange.receivers):
-                actions[rank].append(Put(slot, start, stop, exchange.pitch_bytes))
+            if readers := tuple(receiver for receiver in exchange.receivers if receiver != rank):
+                actions[rank].append(Put(slot, start, stop, exchange.pitch_bytes, readers))
+        for rank, trade in _trades(exchange, slot, island_of).items() if islands else ():
+            actions[rank].append(trade)
         for rank, fence in barrier(members).items():
             actions[rank].append(fence)
         for rank in exchange.receivers:
             missing = _merged([piece for sender, piece in exchange.pieces.items() if sender != rank])
             actions[rank] += [Get(slot, start, stop, exchange.pitch_bytes) for start, stop in missing]
         planned.append(actions)
-    return Schedule(planned, openings, slot_bytes, fences)
+    return Schedule(planned, openings, slot_bytes, [members for members, _ in slots], fences)
+
+
+def _trades(exchange: Exchange, slot: int, island_of: Mapping[int, int]) -> dict[int, Trade]:
+    receivers: dict[int, list[int]] = defaultdict(list)
+    for rank in exchange.receivers:
+        receivers[island_of[rank]].append(rank)
+    sends: dict[int, list[tuple[int, int, int]]] = defaultdict(list)
+    receives: dict[int, list[tuple[int, int, int]]] = defaultdict(list)
+    for turn, (sender, piece) in enumerate(exchange.pieces.items()):
+        for island, ranks in receivers.items():
+            if island != island_of[sender]:
+                # An island's receivers take turns to receive for it.
+                receiver = ranks[turn % len(ranks)]
+                sends[sender].append((receiver, *piece))
+                receives[receiver].append((sender, *piece))
+    return {
+        rank: Trade(slot, tuple(sends[rank]), tuple(receives[rank]), exchange.pitch_bytes)
+        for rank in {*sends, *receives}
+    }
 
 
 def _merged(pieces: list[tuple[int, int]]) -> list[tuple[int, int]]:

@@ -14,5 +14,5 @@ def create_shared() -> int:
         return os.dup(file.fileno())
 
 
-def address_of(memory: mmap.mmap) -> int:
+def address_of(memory: mmap.mmap | memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))

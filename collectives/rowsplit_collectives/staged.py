@@ -1,11 +1,14 @@
-"""The `staged` transport: the host copies the dirty ranges through shared memory, and its waits sleep."""
+"""The `staged` transport: the host copies the dirty ranges through shared memory, and its waits sleep.
+
+The `mpi` transport is this one, with a network for the pieces that go to other islands.
+"""
 
 import time
 from collections.abc import Sequence
 from typing import Generic, Protocol, TypeVar
 
 from rowsplit_collectives.fence import Board
-from rowsplit_collectives.protocol import Action, Fence, Put
+from rowsplit_collectives.protocol import Action, Fence, Put, Trade
 
 Buffer = TypeVar("Buffer", contravariant=True)
 
@@ -24,9 +27,20 @@ class Copier(Protocol[Buffer]):
     def finish(self) -> None: ...
 
 
+class Trader(Protocol):
+    def trade(self, rank: int, trade: Trade, slot: memoryview, rows: int, deadline: float) -> None: ...
+
+
 class Staged(Generic[Buffer]):
-    def __init__(self, rank: int, board: Board, slots: Sequence[memoryview], queue: Copier[Buffer]) -> None:
-        self._rank, self._board, self._slots, self._queue = rank, board, slots, queue
+    def __init__(
+        self,
+        rank: int,
+        board: Board,
+        slots: Sequence[memoryview],
+        queue: Copier[Buffer],
+        network: Trader | None = None,
+    ) -> None:
+        self._rank, self._board, self._slots, self._queue, self._network = rank, board, slots, queue, network
         self.waited_seconds = 0.0
 
     def run(self, actions: Sequence[Action], buffer: Buffer, rows: int, base: int, deadline: float) -> None:
@@ -37,6 +51,13 @@ class Staged(Generic[Buffer]):
                 self._board.publish(self._rank, base + action.index)
                 began = time.monotonic()
                 self._board.wait(self._rank, action.peers, base + action.index, deadline)
+                self.waited_seconds += time.monotonic() - began
+            elif isinstance(action, Trade):
+                if self._network is None:
+                    raise RuntimeError("this process is in no MPI job")
+                self._queue.finish()
+                began = time.monotonic()
+                self._network.trade(self._rank, action, self._slots[action.slot], rows, deadline)
                 self.waited_seconds += time.monotonic() - began
             else:
                 copy = self._queue.read_rows if isinstance(action, Put) else self._queue.write_rows

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, astuple, dataclass
 from typing import Any, Literal, Self
 
-from rowsplit_collectives.protocol import Action, Fence, Get, Put
+from rowsplit_collectives.protocol import Action, Fence, Get, Put, Trade
 
 Argument = str | int | float | None
 """A buffer's name, an int32, a float32, or a null pointer."""
@@ -12,6 +12,8 @@ Argument = str | int | float | None
 BOARD = "board"
 """The fence board in host memory, which kernels may take like any buffer."""
 FENCES = "fences"
+INBOXES = "inboxes"
+"""The address of each rank's inbox, as 64-bit words."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Buffer:
     role: Literal["weight", "kv", "scratch", "counter"]
     """A counter is scratch that kernels expect to be zero and leave at zero."""
     arena_at: int | None = None
-    """Its offset in the arena, if it lies there and not in the session's own memory."""
+    """Its offset in the session's inbox, or else in the arena, if it lies there."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,10 @@ class Arena:
     """The rank whose account it is on."""
     slots: tuple[tuple[int, int], ...] = ()
     """The offset and size of each slot of the exchange protocol."""
+    ranks: tuple[int, ...] = ()
+    """Those that share it."""
+    inbox_bytes: int = 0
+    """Between GPUs each session has this much besides, on its own device, which its peers write to."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +101,12 @@ class Program:
 
     def size_bytes(self, *roles: str) -> int:
         own = sum(b.size_bytes for b in self.buffers.values() if b.role in roles and b.arena_at is None)
-        return own + (self.arena.size_bytes if "scratch" in roles and self.arena.owner == self.rank else 0)
+        return own + (self.shared_bytes if "scratch" in roles else 0)
+
+    @property
+    def shared_bytes(self) -> int:
+        """What is on this session's account, and mapped by others too."""
+        return self.arena.inbox_bytes + (self.arena.size_bytes if self.arena.owner == self.rank else 0)
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -126,7 +137,7 @@ class Program:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
         kernels = [Kernel(**_frozen(fields)) for fields in data["kernels"]]
-        actions: dict[str, Any] = {kind.__name__: kind for kind in (Fence, Put, Get)}
+        actions: dict[str, Any] = {kind.__name__: kind for kind in (Fence, Put, Trade, Get)}
 
         def decode(step: list[Any]) -> Launch | HostExchange:
             if isinstance(step[0], int):

@@ -23,7 +23,9 @@ def _choice(name: str, *names: str, says: str) -> Any:
     return _flag(str, *names, says=says, metavar="|".join(CHOICES[name]))
 
 
-DevicesFlag = _flag(str, "--devices", says="Like gpu0, gpu0+cpu0, gpu[0-3], cpu0/2 or a:gpu0.", metavar="SPEC")
+DevicesFlag = _flag(
+    str, "--devices", says="Like gpu0, gpu0+cpu0, gpu[0-3], cpu0/2 or a:gpu0.", metavar="SPEC"
+)
 DriverFlag = _choice("driver", "--driver", says="For NVIDIA devices; reference is NumPy on the CPU.")
 
 _FLAGS = {

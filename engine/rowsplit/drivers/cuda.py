@@ -17,6 +17,8 @@ from rowsplit.drivers.source import BinaryCache, build_all, module_of, source_of
 from rowsplit.program import Kernel, Launch
 
 _ALIGNMENT_BYTES = 256
+_BLOCK_BYTES = 2 << 20
+_HANDLE_BYTES = 64
 
 
 class Driver:
@@ -60,6 +62,44 @@ def _green_contexts(handle: Any, slices: int, units_each: int) -> list[Any]:
         flags = cu.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
         contexts.append(call(cu.cuCtxFromGreenCtx, call(cu.cuGreenCtxCreate, description, handle, flags)))
     return contexts
+
+
+class PeerMemory:
+    """Memory that other processes' GPUs write to, through CUDA IPC. Attach a queue again after any call."""
+
+    def __init__(self, device: Device) -> None:
+        # Slices see the primary context's memory, and a handle may be open in only one context.
+        self._context = call(cu.cuDevicePrimaryCtxRetain, call(cu.cuDeviceGet, device.address[0]))
+        self._allocated: list[int] = []
+        self._opened: list[int] = []
+
+    def allocate(self, size_bytes: int) -> int:
+        # In whole blocks, since a handle gives away all of the block that it points into.
+        self._allocated.append(int(self._call(cu.cuMemAlloc, -(-size_bytes // _BLOCK_BYTES) * _BLOCK_BYTES)))
+        return self._allocated[-1]
+
+    def export(self, address: int) -> str:
+        handle = self._call(cu.cuIpcGetMemHandle, address)
+        return ctypes.string_at(handle.getPtr(), _HANDLE_BYTES).hex()
+
+    def open(self, exported: str) -> int:
+        handle = cu.CUipcMemHandle()
+        ctypes.memmove(handle.getPtr(), bytes.fromhex(exported).ljust(_HANDLE_BYTES), _HANDLE_BYTES)
+        flags = cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+        self._opened.append(int(self._call(cu.cuIpcOpenMemHandle, handle, int(flags))))
+        return self._opened[-1]
+
+    def close_opened(self) -> None:
+        while self._opened:
+            self._call(cu.cuIpcCloseMemHandle, self._opened.pop())
+
+    def free(self) -> None:
+        while self._allocated:
+            self._call(cu.cuMemFree, self._allocated.pop())
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        call(cu.cuCtxSetCurrent, self._context)
+        return call(function, *arguments)
 
 
 class Queue:

@@ -6,8 +6,8 @@ from typing import Literal
 
 from rowsplit.ops.common.site import Site, kernel, pitch
 from rowsplit.ops.common.tables import FENCE_BASE
-from rowsplit.program import BOARD, FENCES, Argument, HostExchange, Launch
-from rowsplit_collectives.protocol import Action, Exchange, Fence, Put
+from rowsplit.program import BOARD, FENCES, INBOXES, HostExchange, Kernel, Launch
+from rowsplit_collectives.protocol import Action, Exchange, Fence, Get, Put, Trade
 from rowsplit_partition.graph import Value
 from rowsplit_partition.placement import Collective
 from rowsplit_partition.plan import Transfer
@@ -17,11 +17,19 @@ _COPY_UNIT_BYTES = 16
 
 @dataclass(frozen=True)
 class Transport:
-    name: Literal["arena", "staged"]
+    name: Literal["arena", "staged", "mpi"]
     near: bool = False
     """Every session reads the arena as fast as its own memory, so values can simply live there."""
     on_device: bool = False
     """The arena is in the memory of the one GPU that all sessions are slices of."""
+    inboxes: bool = False
+    """Each session has its own slots and fences, on its GPU where peers may write there."""
+    islands: tuple[tuple[tuple[int, ...], "Transport"], ...] = ()
+    """Of `mpi`: each set of ranks that share memory, with the transport among them."""
+
+    def between(self, ranks: Sequence[int]) -> "Transport":
+        """What carries an exchange among these ranks."""
+        return next((inner for island, inner in self.islands if all(r in island for r in ranks)), self)
 
 
 def moved(transfer: Transfer, stacks: Mapping[Value, Value]) -> Value:
@@ -52,32 +60,48 @@ def carry_out(
     site: Site, transport: Transport, actions: Sequence[Action], buffer: str, label: str
 ) -> list[Launch | HostExchange]:
     if transport.name != "arena":
-        return [HostExchange(buffer, tuple(actions), label)]
-    return [_kernel_for(site, transport, action, buffer, label) for action in actions]
+        return [HostExchange(buffer, tuple(actions), label)] if actions else []
+    return [
+        _fence(site, transport, action, label)
+        if isinstance(action, Fence)
+        else _copy(site, transport, action, buffer, label)
+        for action in actions
+        if not isinstance(action, Trade)
+    ]
 
 
-def _kernel_for(site: Site, transport: Transport, action: Action, buffer: str, label: str) -> Launch:
-    group_size = site.device.group_size(32 if isinstance(action, Fence) else 256)
-    entry = "fence" if isinstance(action, Fence) else "copy_rows"
-    chosen = kernel(
-        entry, "rowsplit_collectives/arena.cl", group_size=group_size, FAR=int(not transport.on_device)
+def _kernel(site: Site, transport: Transport, entry: str, group_size: int) -> Kernel:
+    return kernel(
+        entry,
+        "rowsplit_collectives/arena.cl",
+        group_size=site.device.group_size(group_size),
+        FAR=int(not transport.on_device),
+        INBOXES=int(transport.inboxes),
     )
-    if isinstance(action, Fence):
-        peers = sum(1 << peer for peer in action.peers)
-        masks = [(peers >> shift & 0xFFFF_FFFF ^ 1 << 31) - (1 << 31) for shift in (0, 32)]
-        fences = FENCES if transport.on_device else BOARD
-        arguments: tuple[Argument, ...] = (
-            fences,
-            BOARD,
-            site.counts[0],
-            FENCE_BASE,
-            action.index,
-            site.rank,
-            *masks,
-        )
-        return site.launch(chosen, (1,), f"wait {label}", *arguments)
-    slot = slot_name(action.slot)
-    start, stop, row = (size // _COPY_UNIT_BYTES for size in (action.start, action.stop, action.pitch_bytes))
-    ends = (slot, buffer) if isinstance(action, Put) else (buffer, slot)
+
+
+def _masks(ranks: Sequence[int]) -> list[int]:
+    """A bit for each rank, in two int32s."""
+    bits = sum(1 << rank for rank in ranks)
+    return [(bits >> shift & 0xFFFF_FFFF ^ 1 << 31) - (1 << 31) for shift in (0, 32)]
+
+
+def _fence(site: Site, transport: Transport, fence: Fence, label: str) -> Launch:
+    fences = FENCES if transport.on_device or transport.inboxes else BOARD
+    numbers = (FENCE_BASE, fence.index, site.rank, *_masks(fence.peers))
+    inboxes = [INBOXES] if transport.inboxes else []
+    chosen = _kernel(site, transport, "fence", 32)
+    return site.launch(chosen, (1,), f"wait {label}", fences, BOARD, site.counts[0], *numbers, *inboxes)
+
+
+def _copy(site: Site, transport: Transport, copy: Put | Get, buffer: str, label: str) -> Launch:
+    slot = slot_name(copy.slot)
+    start, stop, row = (size // _COPY_UNIT_BYTES for size in (copy.start, copy.stop, copy.pitch_bytes))
+    entry, ends = "copy_rows", (slot, buffer) if isinstance(copy, Put) else (buffer, slot)
+    where: list[int] = []
+    if transport.inboxes and isinstance(copy, Put):
+        entry, ends = "push_rows", (INBOXES, buffer)
+        where = [(site.holdings.buffers[slot].arena_at or 0) // _COPY_UNIT_BYTES, *_masks(copy.readers)]
+    chosen = _kernel(site, transport, entry, 256)
     groups = site.row_groups(chosen, stop - start)
-    return site.launch(chosen, groups, f"copy {label}", *ends, *site.counts, start, stop, row)
+    return site.launch(chosen, groups, f"copy {label}", *ends, *site.counts, start, stop, row, *where)

@@ -1,6 +1,7 @@
 """Lowers a plan to one Program per session. A Program's buffers are all that the session will allocate."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from itertools import accumulate
 
 from rowsplit.device import Device
 from rowsplit.lower.calls import reference_launch
@@ -11,9 +12,9 @@ from rowsplit.ops.common.builder import BODY, SAMPLE
 from rowsplit.ops.common.site import Holdings, Site
 from rowsplit.ops.common.tables import DRAWS, STEP, table_bytes
 from rowsplit.ops.table import OPS
-from rowsplit.program import FENCES, Arena, Buffer, HostExchange, Launch, Program
+from rowsplit.program import FENCES, INBOXES, Arena, Buffer, HostExchange, Launch, Program
 from rowsplit.step import Limits
-from rowsplit_collectives.fence import BOARD_BYTES
+from rowsplit_collectives.fence import BOARD_BYTES, MAX_RANKS
 from rowsplit_collectives.protocol import schedule
 from rowsplit_partition.graph import Kind, Value
 from rowsplit_partition.plan import Plan, Transfer
@@ -47,6 +48,12 @@ def _shape(unit: Unit, rank: int) -> Hashable:
     )
 
 
+def _pack(sizes: Mapping[str, int]) -> tuple[dict[str, int], int]:
+    """An offset for each, on a page of its own, and the size of the whole."""
+    edges = list(accumulate((-(-size // _PAGE_BYTES) * _PAGE_BYTES for size in sizes.values()), initial=0))
+    return dict(zip(sizes, edges, strict=False)), edges[-1]
+
+
 class Lowering:
     def __init__(self, plan: Plan, devices: Sequence[Device], limits: Limits, transport: Transport) -> None:
         self._plan, self._devices, self._limits, self._transport = plan, devices, limits, transport
@@ -66,14 +73,14 @@ class Lowering:
         in_place = transport.near and len({transfer.members for transfer in transfers}) == 1
         in_place &= len([group for group in plan.request.groups if plan.request.active(group)]) == 1
         self._schedule = schedule(
-            [exchange(t, self._stacks, self._rows[t.value], in_place=in_place) for t in transfers]
+            [exchange(t, self._stacks, self._rows[t.value], in_place=in_place) for t in transfers],
+            [ranks for ranks, _ in transport.islands],
         )
         self._actions = dict(zip(transfers, self._schedule.actions, strict=True))
         shared = {moved(transfer, self._stacks) for transfer in transfers} if in_place else set()
         found = lives(self._steps, self._stacks, by_fence=True) if shared else {}
         found = {value: life for value, life in found.items() if value in shared}
         self._shared = lay_out(found, self._rows, self._lasting, "shared")
-        self._arena, self._arena_buffers = self._lay_out_arena()
 
     @property
     def fences(self) -> int:
@@ -87,7 +94,8 @@ class Lowering:
         layout = self._lay_out_own(rank, steps)
         homes = layout.homes | self._shared.homes
         holdings = Holdings({name: Buffer(size, "scratch") for name, size in layout.sizes.items()})
-        holdings.buffers |= self._arena_buffers
+        arena, arena_buffers = self._lay_out_arena(rank)
+        holdings.buffers |= arena_buffers
         sizes = table_bytes(self._limits)
         draws_here = any(isinstance(step, Unit) and step.section == SAMPLE for step in steps)
         holdings.buffers[STEP] = Buffer(sizes[STEP], "counter")
@@ -105,7 +113,7 @@ class Lowering:
                 else:
                     sections.setdefault(section, {})[rows] = tuple(self._run(site, own))
         named = {value.name: homes[value] for value in self._lasting if value in homes}
-        return Program(rank, holdings.buffers, tuple(holdings.loads.values()), sections, self._arena, named)
+        return Program(rank, holdings.buffers, tuple(holdings.loads.values()), sections, arena, named)
 
     def _most_rows(self, section: str) -> int:
         return self._limits.step_tokens if section == BODY else self._limits.step_outputs
@@ -118,20 +126,32 @@ class Lowering:
         own = {value: life for value, life in found.items() if value not in self._shared.homes}
         return lay_out(own, self._rows, self._lasting, "rows")
 
-    def _lay_out_arena(self) -> tuple[Arena, dict[str, Buffer]]:
-        sizes = {slot_name(slot): size for slot, size in enumerate(self._schedule.slot_bytes)}
-        sizes |= self._shared.sizes
-        if self._transport.on_device and self._schedule.fences:
-            sizes[FENCES] = BOARD_BYTES
-        buffers, end = {}, 0
-        for name, size in sizes.items():
-            buffers[name] = Buffer(size, "counter" if name == FENCES else "scratch", end)
-            end += -(-size // _PAGE_BYTES) * _PAGE_BYTES
-        slots = tuple((b.arena_at or 0, b.size_bytes) for b in buffers.values())[
-            : len(self._schedule.slot_bytes)
-        ]
-        arena = Arena(end, self._transport.on_device, self._plan.lead, slots)
-        return arena, buffers if self._transport.name == "arena" else {}
+    def _lay_out_arena(self, rank: int) -> tuple[Arena, dict[str, Buffer]]:
+        """The arena of this rank's island, and the buffers in shared memory that its kernels take."""
+        everyone = tuple(range(len(self._devices))), self._transport
+        ranks, transport = next((one for one in self._transport.islands if rank in one[0]), everyone)
+        for_kernels: dict[str, int] = {}
+        for_host: dict[str, int] = {}
+        for slot, members in enumerate(self._schedule.slot_members):
+            if set(members) & set(ranks):
+                sizes = for_kernels if self._transport.between(members).name == "arena" else for_host
+                sizes[slot_name(slot)] = self._schedule.slot_bytes[slot]
+        for_kernels |= self._shared.sizes
+        if for_kernels and (transport.on_device or transport.inboxes):
+            for_kernels = {FENCES: BOARD_BYTES} | for_kernels
+
+        offsets, size_bytes = _pack(for_host if transport.inboxes else for_host | for_kernels)
+        in_inbox, inbox_bytes = _pack(for_kernels if transport.inboxes else {})
+        names = map(slot_name, range(len(self._schedule.slot_bytes)))
+        slots = tuple((offsets[name], for_host[name]) if name in for_host else (0, 0) for name in names)
+        owner = self._plan.lead if self._plan.lead in ranks else ranks[0]
+        buffers = {
+            name: Buffer(size, "counter" if name == FENCES else "scratch", (in_inbox or offsets)[name])
+            for name, size in for_kernels.items()
+        }
+        if inbox_bytes:
+            buffers[INBOXES] = Buffer(8 * (MAX_RANKS + 1), "scratch")
+        return Arena(size_bytes, transport.on_device, owner, slots, ranks, inbox_bytes), buffers
 
     def _run(self, site: Site, steps: Sequence[Step]) -> list[Launch | HostExchange]:
         run: list[Launch | HostExchange] = []
@@ -142,9 +162,8 @@ class Lowering:
             if isinstance(step, Transfer):
                 value: Value = moved(step, self._stacks)
                 buffer = site.homes.get(value, STEP)
-                run += carry_out(
-                    site, self._transport, self._actions[step][site.rank], buffer, step.value.name
-                )
+                transport = self._transport.between(step.members)
+                run += carry_out(site, transport, self._actions[step][site.rank], buffer, step.value.name)
             elif site.device.driver == "reference":
                 run.append(reference_launch(site, step.tasks[0], self._sections))
             else:

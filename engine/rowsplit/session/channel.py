@@ -1,9 +1,11 @@
 """Messages between the front and a worker: JSON, with raw bytes after it. Nothing is ever unpickled."""
 
+import contextlib
 import json
 import socket
 import struct
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 from rowsplit.drivers.protocol import Bytes
@@ -13,13 +15,13 @@ _SIZES = struct.Struct("<IQ")
 
 
 class Channel:
-    """One end of a socket pair, which no other process can reach."""
+    """One end of a socket pair, or of a connection that came through the door: no other process has it."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket, self._reader = connection, connection.makefile("rb")
         self._sending = threading.Lock()
 
-    def send(self, message: Message, payload: Bytes = b"") -> None:
+    def send(self, message: Mapping[str, Any], payload: Bytes = b"") -> None:
         text = json.dumps(message, separators=(",", ":")).encode()
         with self._sending:
             self._socket.sendall(b"".join((_SIZES.pack(len(text), len(payload)), text, payload)))
@@ -29,7 +31,13 @@ class Channel:
         text_bytes, payload_bytes = _SIZES.unpack(self._exactly(_SIZES.size))
         return json.loads(self._exactly(text_bytes)), self._exactly(payload_bytes)
 
+    def hang_up(self) -> None:
+        """Both ends see the end, in whichever thread is waiting."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
     def close(self) -> None:
+        self.hang_up()
         self._reader.close()
         self._socket.close()
 

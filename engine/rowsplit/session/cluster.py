@@ -5,12 +5,6 @@ open request and every later one, and kills the workers.
 """
 
 import contextlib
-import os
-import signal
-import socket
-import subprocess
-import sys
-import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -20,16 +14,17 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from rowsplit.drivers.discovery import child_environment
 from rowsplit.drivers.protocol import Bytes
 from rowsplit.errors import DeviceError, InputError, RowsplitError
 from rowsplit.options import Options
 from rowsplit.session.channel import Channel, Message
+from rowsplit.session.crews import Children, Crew, Ranks
+from rowsplit.session.mpi_job import JobError
 from rowsplit.session.seats import Seat
-from rowsplit_collectives.fence import Board
-from rowsplit_collectives.shared import create_shared
+from rowsplit.spec import host_of
 
 TICK_SECONDS = 0.25
+_BLAME_TICKS = 6
 FROZEN_SECONDS = 10.0
 """A worker beats twice a second whatever its device is doing, so only a stopped one is silent this long."""
 
@@ -51,38 +46,12 @@ class _Open:
 
 
 class _Worker:
-    def __init__(self, seats: dict[int, Seat], descriptors: tuple[int, int], cache: Path) -> None:
-        self.ranks = list(seats)
-        seat = seats[self.ranks[0]]
-        ours, theirs = socket.socketpair()
-        self.log = tempfile.TemporaryFile()  # noqa: SIM115
-        with theirs:
-            inherited = (theirs.fileno(), *descriptors)
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "rowsplit.session.worker", *map(str, inherited)],
-                pass_fds=inherited,
-                stdin=subprocess.DEVNULL,
-                stdout=self.log,
-                stderr=self.log,
-                env=child_environment() | seat.environment(cache),
-                # Out of the terminal's reach: Ctrl-C is for the front to act on.
-                start_new_session=True,
-            )
-        if seat.cores and hasattr(os, "sched_setaffinity"):
-            os.sched_setaffinity(self.process.pid, seat.cores)
-        self.channel = Channel(ours)
+    def __init__(self, number: int, seats: Sequence[Seat], cache: Path) -> None:
+        self.number, self.ranks = number, [rank for rank, seat in enumerate(seats) if seat.worker == number]
         self.outbox: SimpleQueue[tuple[Message, Bytes] | None] = SimpleQueue()
-        self.outbox.put(({"device": seat.device.to_json(), "ranks": self.ranks, "cache": str(cache)}, b""))
+        device = seats[self.ranks[0]].device
+        self.outbox.put(({"device": device.to_json(), "ranks": self.ranks, "cache": str(cache)}, b""))
         self.silent_seconds = -FROZEN_SECONDS * 5  # Starting Python on a cold disk is no freeze.
-
-    def last_words(self) -> str:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(1)
-        status = self.process.returncode or 0
-        cause = f"killed by {signal.Signals(-status).name}" if status < 0 else f"exit status {status}"
-        self.log.seek(0)
-        lines = self.log.read()[-2000:].decode(errors="replace").strip().splitlines()
-        return f"{cause}: {lines[-1]}" if lines else cause
 
 
 class Cluster:
@@ -94,29 +63,36 @@ class Cluster:
         on_fault: Callable[[DeviceError], None] | None = None,
         options: Options | None = None,
     ) -> None:
-        """Both callbacks run on the cluster's own threads."""
+        """Both callbacks run on the cluster's own threads. Only a cluster that uses MPI needs `options`."""
         self.seats, self._on_progress, self.on_fault = seats, on_progress, on_fault
-        self._board_descriptor, self.arena_descriptor = create_shared(), create_shared()
-        self.board = Board(self._board_descriptor)
         self._open: dict[int, _Open] = {}
+        self._meetings: dict[tuple[int, ...], dict[int, Any]] = {}
+        self._gave_up: dict[int, tuple[int | None, str]] = {}
+        """For each rank that left a step unfinished: whom it waited for, and what that one did."""
         self._ids, self._lock, self._stopped = count(), threading.Lock(), threading.Event()
         self._failure: RowsplitError | None = None
+        self._lost: _Worker | None = None
         self._closed = False
-        self._workers: list[_Worker] = []
+        self._workers = [_Worker(n, seats, cache) for n in dict.fromkeys(seat.worker for seat in seats)]
         self._threads: list[threading.Thread] = []
+        options = options or Options()
+        apart = options.transport == "mpi"
+        self._crew: Crew = (
+            Ranks(seats, cache, options.launcher_arguments, apart=apart)
+            if apart or any(host_of(seat.name) for seat in seats)
+            else Children(seats, cache)
+        )
         try:
-            for number in dict.fromkeys(seat.worker for seat in seats):
-                own = {rank: seat for rank, seat in enumerate(seats) if seat.worker == number}
-                self._workers.append(_Worker(own, (self._board_descriptor, self.arena_descriptor), cache))
-                self._start(self._send, self._workers[-1])
-                self._start(self._receive, self._workers[-1])
+            for worker in self._workers:
+                self._start(self._attend, worker)
             self._start(self._watch)
         except BaseException:
             self.close()
             raise
 
     def pid(self, rank: int) -> int:
-        return next(worker.process.pid for worker in self._workers if rank in worker.ranks)
+        """On its own host. Under MPI it is known once a request has been answered."""
+        return self._crew.pid(self.seats[rank].worker)
 
     def request(
         self,
@@ -145,45 +121,57 @@ class Cluster:
             closed, self._closed = self._closed, True
         if closed:
             return
-        for worker in self._workers:
-            worker.process.wait()
+        # The list grows while it is walked, if a worker has only just connected.
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(5)
-        for worker in self._workers:
-            worker.channel.close()
-            worker.log.close()
-        os.close(self._board_descriptor)
-        os.close(self.arena_descriptor)
+        self._crew.close()
 
     def _start(self, job: Callable[..., None], *arguments: Any) -> None:
-        self._threads.append(
-            threading.Thread(target=job, args=arguments, daemon=True, name="rowsplit-cluster")
-        )
-        self._threads[-1].start()
+        thread = threading.Thread(target=job, args=arguments, daemon=True, name="rowsplit-cluster")
+        thread.start()
+        self._threads.append(thread)
 
-    def _send(self, worker: _Worker) -> None:
+    def _attend(self, worker: _Worker) -> None:
+        try:
+            channel = self._crew.connect(worker.number)
+            self._start(self._send, worker, channel)
+            self._receive(worker, channel)
+        except JobError as error:
+            # Not this worker's fault more than another's.
+            self._fail(DeviceError(f"The MPI job did not start ({error})."))
+        except EOFError:
+            # One death ends a whole MPI job, so only the first is news.
+            with self._lock:
+                self._lost = self._lost or worker
+            if self._lost is worker and not self._stopped.is_set():
+                self._abort()
+                self._fault(worker.ranks[0], f"lost its worker ({self._crew.last_words(worker.number)})")
+        except Exception as error:
+            self._fault(worker.ranks[0], f"gave an answer that could not be used ({error!r})")
+
+    def _send(self, worker: _Worker, channel: Channel) -> None:
         with contextlib.suppress(OSError):
             while (item := worker.outbox.get()) is not None:
-                worker.channel.send(*item)
+                channel.send(*item)
 
-    def _receive(self, worker: _Worker) -> None:
-        try:
-            while True:
-                message, payload = worker.channel.receive()
-                worker.silent_seconds = 0
-                if "id" in message:
-                    self._answered(message, payload)
-                elif "error" in message and message["input"]:
-                    self._stop(InputError(message["error"]))
-                elif "error" in message:
-                    self._fault(message["rank"], f"failed in {message['doing']}: {message['error']}")
-                elif "progress" in message and self._on_progress is not None:
-                    self._on_progress(message["progress"], message["share"])
-        except EOFError:
-            if not self._stopped.is_set():
-                self.board.abort()
-                self._fault(worker.ranks[0], f"lost its worker ({worker.last_words()})")
+    def _receive(self, worker: _Worker, channel: Channel) -> None:
+        while True:
+            message, payload = channel.receive()
+            worker.silent_seconds = 0
+            if "id" in message:
+                self._answered(message, payload)
+            elif "meet" in message:
+                self._arrived(tuple(message["meet"]), dict(message["given"]))
+            elif "gave_up" in message:
+                with self._lock:
+                    self._gave_up.setdefault(message["rank"], (message["awaited"], message["gave_up"]))
+            elif "error" in message and message["input"]:
+                self._stop(InputError(message["error"]))
+            elif "error" in message:
+                self._fault(message["rank"], f"failed in {message['doing']}: {message['error']}")
+            elif "progress" in message and self._on_progress is not None:
+                self._on_progress(message["progress"], message["share"])
 
     def _answered(self, message: Message, payload: bytes) -> None:
         with self._lock:
@@ -192,12 +180,26 @@ class Cluster:
                 return
             request.answers.results[message["rank"]] = message["result"]
             request.answers.payload = payload or request.answers.payload
-            # After an abort kernels run on past their fences, so what a step gives is not to be trusted.
-            distrusted = request.seconds_left != float("inf") and self.board.failure() is not None
-            if len(request.answers.results) < len(self.seats) or distrusted:
+            if len(request.answers.results) < len(self.seats):
                 return
             del self._open[message["id"]]
-        request.future.set_result(request.convert(request.answers))
+        try:
+            result = request.convert(request.answers)
+        except Exception as error:
+            request.future.set_exception(error)
+        else:
+            request.future.set_result(result)
+
+    def _arrived(self, ranks: tuple[int, ...], given: dict[int, Any]) -> None:
+        """Workers that are loading meet through the front, and each then learns what all have given."""
+        with self._lock:
+            self._meetings.setdefault(ranks, {}).update(given)
+            if len(self._meetings[ranks]) < len(ranks):
+                return
+            met = {"met": sorted(self._meetings.pop(ranks).items())}
+        for worker in self._workers:
+            if worker.ranks[0] in ranks:
+                worker.outbox.put((met, b""))
 
     def _watch(self) -> None:
         # Time is counted in ticks, so that suspending the front, or the machine, is nobody's fault.
@@ -212,21 +214,34 @@ class Cluster:
                 oldest = next(iter(self._open.values()), None)
             if oldest is not None:
                 oldest.seconds_left -= TICK_SECONDS
-                if oldest.seconds_left < 0:
-                    self._missed_deadline(oldest)
+                if (oldest.seconds_left < 0 or self._gave_up) and self._lost is None:
+                    self._blame(oldest)
 
-    def _missed_deadline(self, request: _Open) -> None:
+    def _blame(self, request: _Open) -> None:
         # Those that only wait leave at the abort, and say for whom they waited.
-        self.board.abort()
-        self._stopped.wait(TICK_SECONDS)
-        failure = self.board.failure()
-        silent = [rank for rank in range(len(self.seats)) if rank not in request.answers.results]
-        rank = failure.rank if failure is not None and failure.rank is not None else next(iter(silent), 0)
-        self._fault(rank, "did not finish its step by the deadline")
+        self._abort()
+        for _ in range(_BLAME_TICKS):
+            self._stopped.wait(TICK_SECONDS)
+            with self._lock:
+                waits = {rank: wait for rank, wait in self._gave_up.items() if wait[0] is not None}
+                silent = {*range(len(self.seats))} - {*self._gave_up, *request.answers.results}
+            awaited = dict(waits.values())
+            if len(self._workers) == 1 or (len(silent) <= 1 and silent <= awaited.keys()):
+                break
+        rank = max(range(len(self.seats)), key=lambda r: (r in silent, r not in waits, r in awaited))
+        late = "did not finish its step by the deadline"
+        if self._lost is None:
+            self._fault(rank, late if request.seconds_left < 0 else awaited.get(rank, late))
+
+    def _abort(self) -> None:
+        for worker in self._workers:
+            worker.outbox.put(({"abort": True}, b""))
 
     def _fault(self, rank: int, what: str) -> None:
         seat = self.seats[rank]
-        error = DeviceError(f"Session {seat.name} ({seat.device.label}) {what}.", seat.name)
+        self._fail(DeviceError(f"Session {seat.name} ({seat.device.label}) {what}.", seat.name))
+
+    def _fail(self, error: DeviceError) -> None:
         if self._stop(error) and self.on_fault is not None:
             self.on_fault(error)
 
@@ -237,10 +252,9 @@ class Cluster:
             self._failure, failed = error, list(self._open.values())
             self._open.clear()
         self._stopped.set()
-        self.board.abort()
+        self._crew.kill()
         for worker in self._workers:
             worker.outbox.put(None)
-            worker.process.kill()
         for request in failed:
             request.future.set_exception(error)
         return True

@@ -1,6 +1,5 @@
 """A set of Programs loaded on a cluster: numbers the submissions, and gives each a deadline."""
 
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -12,6 +11,8 @@ from rowsplit.device import Device
 from rowsplit.ops.common.tables import DRAWS, FENCE_BASE, HEADER_WORDS, STEP, Table
 from rowsplit.program import Program
 from rowsplit.session.cluster import Answers, Cluster
+from rowsplit.session.copies import fingerprint
+from rowsplit.spec import host_of
 
 PATIENCE_SECONDS = 10.0
 _SLOWEST_FLOPS = {"cpu": 2e8, "gpu": 2e10}
@@ -35,11 +36,9 @@ class Deployment:
         """Begins to load; `loaded` gives each rank's allocations once every session is warm."""
         self.cluster, self._fences, self._base = cluster, lowered.fences, first_sequence
         self._flops = min(_SLOWEST_FLOPS[seat.device.kind] for seat in cluster.seats)
-        arena = lowered.programs[0].arena
-        if not arena.on_device and arena.size_bytes > os.fstat(cluster.arena_descriptor).st_size:
-            os.ftruncate(cluster.arena_descriptor, arena.size_bytes)
-        cluster.board.reset(first_sequence)
-        cluster.board.abort()
+        remote = any(host_of(seat.name) for seat in cluster.seats)
+        paths = {load.path for program in lowered.programs for load in program.loads if remote and load.path}
+        files = {path: fingerprint(path) for path in sorted(paths)}
         empty = self._stamped(np.zeros(HEADER_WORDS, np.int32), first_sequence - lowered.fences)
 
         def message(ranks: list[int]) -> dict[str, Any]:
@@ -47,16 +46,16 @@ class Deployment:
                 "do": "load",
                 "programs": [lowered.programs[rank].to_json() for rank in ranks],
                 "device": lowered.devices[ranks[0]].to_json(),
+                "files": files if host_of(cluster.seats[ranks[0]].name) else {},
+                "ranks": list(range(len(cluster.seats))),
                 "guarded": guarded,
                 "first_sequence": first_sequence,
                 "empty_tables": dict.fromkeys((STEP, DRAWS), tuple(empty)),
             }
 
-        def ready(answers: Answers) -> dict[int, dict[str, int]]:
-            cluster.board.reset(first_sequence)
-            return answers.results
-
-        self.loaded: Future[dict[int, dict[str, int]]] = cluster.request(message, convert=ready)
+        self.loaded: Future[dict[int, dict[str, int]]] = cluster.request(
+            message, convert=lambda answers: answers.results
+        )
 
     def submit(
         self,

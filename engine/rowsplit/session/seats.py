@@ -11,7 +11,10 @@ from rowsplit.drivers import host
 from rowsplit.drivers.discovery import Survey
 from rowsplit.errors import InputError
 from rowsplit.lower.exchanges import Transport
-from rowsplit.spec import Spec
+from rowsplit.spec import Spec, host_of
+
+KINDS_SLICED_IN_ONE_WORKER = ("gpu",)
+"""Processes take turns on a GPU, where the contexts of one process run side by side."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Seat:
     cores: tuple[int, ...] = ()
     """The CPUs that a slice of a CPU is bound to, where there are enough to go round."""
     shares_cores: bool = False
+    host_cores: int = 0
+    """How many there were to go round."""
 
     def environment(self, cache: Path) -> dict[str, str]:
         """What its worker's runtime must be told before it is loaded."""
@@ -49,9 +54,8 @@ def seat_sessions(spec: Spec, found: Survey) -> list[Seat]:
     names = [name for group in spec for name in group]
     for name in names:
         if name not in devices:
-            present = (
-                f"this machine has {', '.join(devices)}" if devices else "this machine has no usable device"
-            )
+            there = ", ".join(other for other in devices if host_of(other) == host_of(name))
+            present = f"{host_of(name) or 'this machine'} has {there or 'no usable device'}"
             raise InputError(" ".join((f"There is no device {name}: {present}.", *found.problems)))
 
     slices, taken = Counter(names), Counter[str]()
@@ -60,7 +64,9 @@ def seat_sessions(spec: Spec, found: Survey) -> list[Seat]:
     for name in names:
         device, count, index = devices[name], slices[name], taken[name]
         taken[name] += 1
-        worker = workers.setdefault((name, index if device.kind == "cpu" else 0), len(workers))
+        worker = workers.setdefault(
+            (name, 0 if device.kind in KINDS_SLICED_IN_ONE_WORKER else index), len(workers)
+        )
         seat = Seat(f"{name}.{index}", device, worker) if count > 1 else Seat(name, device, worker)
         seats.append(seat if count == 1 else _sliced(seat, index, count))
     return seats
@@ -69,18 +75,41 @@ def seat_sessions(spec: Spec, found: Survey) -> list[Seat]:
 def _sliced(seat: Seat, index: int, count: int) -> Seat:
     device = seat.device
     if device.kind == "cpu":
-        cores = host.usable_cores()
+        cores = cores_of(device.name, device.units)
         own = tuple(cores[index * len(cores) // count : (index + 1) * len(cores) // count])
         if count > len(cores):
             return replace(seat, device=replace(device, units=1), shares_cores=True)
-        return replace(seat, device=replace(device, units=len(own)), cores=own)
+        return replace(seat, device=replace(device, units=len(own)), cores=own, host_cores=len(cores))
     units = device.units // count // 2 * 2
     if device.driver == "cuda" and not units:
         raise InputError(f"{device.name} has {device.units} SMs, too few for {count} slices of two or more.")
     return replace(seat, device=replace(device, units=max(units, 1)))
 
 
+def cores_of(name: str, units: int) -> list[int]:
+    """Another host's cores go by their place, from 0, and its worker looks up their numbers."""
+    return list(range(units)) if host_of(name) else host.usable_cores()
+
+
 def choose_transport(seats: Sequence[Seat], wanted: str) -> Transport:
+    if wanted == "mpi":
+        return Transport("mpi", islands=tuple(((rank,), Transport("staged")) for rank in range(len(seats))))
+    hosts: dict[str, list[int]] = {}
+    for rank, seat in enumerate(seats):
+        hosts.setdefault(host_of(seat.name), []).append(rank)
+    if len(hosts) == 1:
+        return _within_host(seats, wanted)
+    if wanted != "auto":
+        raise InputError(f"The {wanted} transport cannot cross hosts; leave out --transport, or name mpi.")
+    islands = []
+    for ranks in hosts.values():
+        inner = _within_host([seats[rank] for rank in ranks], wanted)
+        # The host's slots cannot be in a GPU's memory, so slices of one use inboxes like separate GPUs.
+        islands.append((tuple(ranks), Transport(inner.name, inboxes=inner.inboxes or inner.on_device)))
+    return Transport("mpi", islands=tuple(islands))
+
+
+def _within_host(seats: Sequence[Seat], wanted: str) -> Transport:
     devices = [seat.device for seat in seats]
     unable = next((d for d in devices if d.driver != "cuda" and "clang" not in d.features), None)
     if wanted == "arena" and unable is not None and len(seats) > 1:
@@ -91,5 +120,7 @@ def choose_transport(seats: Sequence[Seat], wanted: str) -> Transport:
     # A spinning kernel would take its core from the very peer that it waits for.
     if wanted == "staged" or unable is not None or (wanted == "auto" and any(s.shares_cores for s in seats)):
         return Transport("staged")
+    if all(device.driver == "cuda" for device in devices) and len({seat.worker for seat in seats}) > 1:
+        return Transport("arena", inboxes=True)
     one_device = len({device.name for device in devices}) == 1
     return Transport("arena", near=one_device, on_device=one_device and devices[0].kind == "gpu")

@@ -8,11 +8,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import groupby
 from typing import Any
 
-from rowsplit.drivers.protocol import Bytes, Memory, Queue
-from rowsplit.program import BOARD, FENCES, HostExchange, Launch, Program
+from rowsplit.drivers.protocol import Bytes, Queue
+from rowsplit.program import BOARD, FENCES, INBOXES, HostExchange, Launch, Program
+from rowsplit.session.arenas import Mapped
 from rowsplit.weights.repack import fetch, pieces
-from rowsplit_collectives.fence import BOARD_BYTES, Board, waited_seconds
-from rowsplit_collectives.staged import Staged
+from rowsplit_collectives.fence import BOARD_BYTES, MAX_RANKS, Board, waited_seconds
+from rowsplit_collectives.staged import Staged, Trader
 
 GUARD_BYTES = 4096
 POISON = 0xFF
@@ -27,8 +28,8 @@ class Session:
         queue: Queue,
         program: Program,
         board: Board,
-        host_arena: memoryview,
-        arena: Memory,
+        arena: Mapped,
+        network: Trader | None,
         *,
         guarded: bool,
     ) -> None:
@@ -46,17 +47,21 @@ class Session:
                 # Weights are touched as they load; the rest now, so that memory that is not there shows.
                 if buffer.role == "counter" or (buffer.role != "weight" and not guarded):
                     queue.fill(self.buffers[name], 0, buffer.size_bytes)
-            elif arena is None:
-                self.buffers[name] = queue.share(host_arena[buffer.arena_at :][: buffer.size_bytes])
+            elif arena.on_device is None:
+                self.buffers[name] = queue.share(arena.placed[buffer.arena_at :][: buffer.size_bytes])
             else:
-                self.buffers[name] = queue.window(arena, buffer.arena_at, buffer.size_bytes)
+                self.buffers[name] = queue.window(arena.on_device, buffer.arena_at, buffer.size_bytes)
         if any(kernel.entry == "fence" for kernel in program.kernels):
             self.buffers[BOARD] = queue.share(memoryview(board.memory))
 
-        slots = [host_arena[at : at + size] for at, size in program.arena.slots]
-        self._staged = Staged(program.rank, board, slots, queue)
+        if arena.inboxes:
+            addresses = (arena.inboxes.get(rank, 0).to_bytes(8, "little") for rank in range(MAX_RANKS))
+            queue.write(self.buffers[INBOXES], b"".join(addresses))
+
+        slots = [arena.host[at : at + size] for at, size in program.arena.slots]
+        self._staged = Staged(program.rank, board, slots, queue, network)
         self._batches: dict[str, dict[int, list[Batch]]] = {}
-        self.allocated_bytes = sum(own.values())
+        self.allocated_bytes = sum(own.values()) + program.shared_bytes
         self.weight_bytes = sum(size for name, size in own.items() if program.buffers[name].role == "weight")
 
     def load_weights(self, progress: Callable[[int], None]) -> None:

@@ -2,16 +2,15 @@
 
 Every request is answered once by each session, in order. The worker ends as soon as the front's end of
 the channel closes, whatever it is doing. Run as `python -m rowsplit.session.worker CHANNEL BOARD ARENA`,
-with three inherited descriptors.
+with three inherited descriptors, or through rank.py.
 """
 
-import mmap
 import os
 import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -20,9 +19,13 @@ from rowsplit.device import Device
 from rowsplit.drivers.protocol import Bytes, Driver, Memory, open_driver
 from rowsplit.errors import InputError, RowsplitError
 from rowsplit.program import FENCES, Program
+from rowsplit.session.arenas import Arenas
 from rowsplit.session.channel import Channel, Message
-from rowsplit.session.session import Session
+from rowsplit.session.copies import check_copies
+from rowsplit.session.session import POISON, Session
+from rowsplit.spec import host_of
 from rowsplit_collectives.fence import Board, FenceError, blank_board
+from rowsplit_collectives.staged import Trader
 
 HEARTBEAT_SECONDS = 0.5
 
@@ -31,16 +34,29 @@ Answer = tuple[Any, Callable[[], Bytes] | None]
 
 
 class Worker:
-    def __init__(self, channel: Channel, board: Board, arena_descriptor: int) -> None:
-        self.channel, self.board, self._arena_descriptor = channel, board, arena_descriptor
+    def __init__(
+        self, channel: Channel, board: Board, arena_descriptor: int, network: Trader | None = None
+    ) -> None:
+        self.channel, self.board, self._network = channel, board, network
+        self.arenas = Arenas(arena_descriptor, self._meet)
+        self._met: SimpleQueue[list[tuple[int, Any]]] = SimpleQueue()
         self._lanes: list[Lane] = []
         self._requests: SimpleQueue[tuple[Message, bytes]] = SimpleQueue()
 
     def serve(self) -> None:
         for job in (self._beat, self._dispatch):
             threading.Thread(target=job, daemon=True).start()
-        while True:
-            self._requests.put(self.channel.receive())
+        try:
+            while True:
+                message, payload = self.channel.receive()
+                if "met" in message:
+                    self._met.put(message["met"])
+                elif "abort" in message:
+                    self.board.abort()
+                else:
+                    self._requests.put((message, payload))
+        finally:
+            self.board.abort()
 
     def _beat(self) -> None:
         while True:
@@ -64,40 +80,38 @@ class Worker:
             self.report(ranks[0], error, "loading")
 
     def report(self, rank: int, error: Exception, doing: str) -> None:
-        if not isinstance(error, FenceError):
-            self.board.fail(rank)
-        reason = (
-            str(error)
-            if isinstance(error, RowsplitError | FenceError)
-            else f"{type(error).__name__}: {error}"
-        )
-        culprit = error.rank if isinstance(error, FenceError) and error.rank is not None else rank
+        if isinstance(error, FenceError):
+            self.channel.send({"gave_up": str(error), "rank": rank, "awaited": error.rank})
+            return
+        reason = str(error) if isinstance(error, RowsplitError) else f"{type(error).__name__}: {error}"
         self.channel.send(
-            {"error": reason, "rank": culprit, "doing": doing, "input": isinstance(error, InputError)}
+            {"error": reason, "rank": rank, "doing": doing, "input": isinstance(error, InputError)}
         )
+        self.board.fail(rank)
+
+    def _meet(self, ranks: Sequence[int], given: Mapping[int, Any]) -> dict[int, Any]:
+        self.channel.send({"meet": ranks, "given": list(given.items())})
+        return dict(self._met.get())
 
     def _load(self, driver: Driver, request: Message) -> None:
         """On one thread, while the lanes are idle: a driver may not allocate while a peer's kernel spins."""
+        device = Device.from_json(request["device"])
+        check_copies(host_of(device.name), request["files"])
+        self.board.abort()
         for lane, queue in zip(self._lanes, driver.queues, strict=True):
             queue.attach()
             queue.release()
             lane.session = None
+        self.arenas.release()
         programs = [Program.from_json(data) for data in request["programs"]]
         kernels = [kernel for program in programs for kernel in program.kernels]
-        device = Device.from_json(request["device"])
         driver.compile(kernels, device, lambda done, total: self._progress("compiling kernels", done / total))
 
-        arena, first_queue = programs[0].arena, driver.queues[0]
-        first_queue.attach()
-        host_arena, device_arena = memoryview(b""), None
-        if arena.on_device:
-            device_arena = first_queue.allocate({"arena": arena.size_bytes})["arena"]
-            first_queue.fill(device_arena, 0, arena.size_bytes)
-            first_queue.finish()
-        elif arena.size_bytes:
-            host_arena = memoryview(mmap.mmap(self._arena_descriptor, arena.size_bytes))
-            if device.driver == "cuda":
-                device_arena = first_queue.share(host_arena)
+        views = self.arenas.map(device, driver.queues, programs, POISON if request["guarded"] else 0)
+        if self.arenas.refusal is not None:
+            self._progress(
+                f"exchanging through host memory, for want of peer access ({self.arenas.refusal})", 0
+            )
 
         total, loaded = sum(program.size_bytes("weight") for program in programs), 0
 
@@ -108,10 +122,10 @@ class Worker:
             loaded += size_bytes
 
         sessions = []
-        for queue, program in zip(driver.queues, programs, strict=True):
+        for queue, program, view in zip(driver.queues, programs, views, strict=True):
             queue.attach()
             sessions.append(
-                Session(queue, program, self.board, host_arena, device_arena, guarded=request["guarded"])
+                Session(queue, program, self.board, view, self._network, guarded=request["guarded"])
             )
             sessions[-1].load_weights(count)
             sessions[-1].record()
@@ -119,12 +133,11 @@ class Worker:
             self._progress("warming up", 0)
             self._warm_up(session, request)
             lane.session = session
+        # Fences may hold again once nobody is warming up. No step comes until every worker has answered.
+        self._meet(request["ranks"], dict.fromkeys(program.rank for program in programs))
+        self.board.reset(request["first_sequence"])
         for session in sessions:
-            arena_bytes = arena.size_bytes if arena.owner == session.program.rank else 0
-            result = {
-                "weight_bytes": session.weight_bytes,
-                "allocated_bytes": session.allocated_bytes + arena_bytes,
-            }
+            result = {"weight_bytes": session.weight_bytes, "allocated_bytes": session.allocated_bytes}
             self.channel.send({"id": request["id"], "rank": session.program.rank, "result": result})
 
     def _warm_up(self, session: Session, request: Message) -> None:
@@ -161,7 +174,7 @@ class Lane:
                 return self._worker.report(self._rank, error, request["do"])
 
     def _answer(self) -> None:
-        ended = 0.0
+        ended, board = 0.0, self._worker.board
         while True:
             request, began, (result, wait) = self._answers.get()
             try:
@@ -169,6 +182,10 @@ class Lane:
             except Exception as error:
                 return self._worker.report(self._rank, error, request["do"])
             if request["do"] == "step":
+                if board.aborted:
+                    # Kernels have run on past their fences, so what the step gave is not to be trusted.
+                    stopped = FenceError("did not reach its fence in time", board.awaited(self._rank))
+                    return self._worker.report(self._rank, stopped, "step")
                 now = time.monotonic()
                 self._busy_seconds, ended = self._busy_seconds + now - max(began, ended), now
             self._worker.channel.send({"id": request["id"], "rank": self._rank, "result": result}, payload)
@@ -191,6 +208,9 @@ class Lane:
                 return None, self._read(session, request)
             case "guards":
                 return session.broken_guards(), None
+            case "link":
+                arenas = self._worker.arenas
+                return {"peer_memory": arenas.in_peer_memory, "refusal": arenas.refusal}, None
             case "times":
                 return [self._busy_seconds, session.waited_seconds()], None
         raise RowsplitError(f"unknown request {request['do']!r}")

@@ -1,0 +1,77 @@
+"""The `mpi` transport: pieces cross between slots by non-blocking calls, so that every wait has a deadline.
+
+Importing this module joins the MPI job. It is never left in good order: finalizing would wait for peers.
+"""
+
+import os
+import time
+from collections.abc import Sequence
+from functools import cache
+
+import mpi4py
+
+from rowsplit_collectives.fence import MAX_RANKS, Board, FenceError
+from rowsplit_collectives.protocol import Trade
+
+mpi4py.rc.finalize = False
+
+from mpi4py import MPI  # noqa: E402
+
+_SPIN_SECONDS = 0.002
+_LONGEST_NAP_SECONDS = 0.0005
+
+
+def process_number() -> int:
+    return MPI.COMM_WORLD.Get_rank()
+
+
+def process_count() -> int:
+    return MPI.COMM_WORLD.Get_size()
+
+
+def allows_threads() -> bool:
+    """Whether several ranks in one process may trade at once."""
+    return MPI.Query_thread() == MPI.THREAD_MULTIPLE
+
+
+def broadcast(data: bytes, most_bytes: int) -> bytes:
+    """The first process's `data`, which must not end in a zero byte."""
+    padded = bytearray(data.ljust(most_bytes, b"\0"))
+    MPI.COMM_WORLD.Bcast(padded)
+    return bytes(padded).rstrip(b"\0")
+
+
+class Network:
+    def __init__(self, processes: Sequence[int], board: Board) -> None:
+        """`processes` gives the MPI process of each rank. An abort on `board` ends every wait."""
+        self._processes, self._board = processes, board
+        self._row_type = cache(_row_type)
+
+    def trade(self, rank: int, trade: Trade, slot: memoryview, rows: int, deadline: float) -> None:
+        """Both ends trade in the plan's order, so a tag need only name the two ranks."""
+        world, pending = MPI.COMM_WORLD, []
+        peer: int | None = None
+        try:
+            for peer, start, stop in trade.receives:
+                piece = slot[start:], rows, self._row_type(stop - start, trade.pitch_bytes)
+                pending.append((peer, world.Irecv(piece, self._processes[peer], peer * MAX_RANKS + rank)))
+            for peer, start, stop in trade.sends:
+                piece = slot[start:], rows, self._row_type(stop - start, trade.pitch_bytes)
+                pending.append((peer, world.Isend(piece, self._processes[peer], rank * MAX_RANKS + peer)))
+            began = time.monotonic()
+            for peer, request in pending:
+                while not request.Test():
+                    now = time.monotonic()
+                    if self._board.aborted or now > deadline:
+                        raise FenceError("did not reach its fence in time", peer)
+                    # MPI moves data only while it is called, so naps stay short beside the wait so far.
+                    if now - began < _SPIN_SECONDS:
+                        os.sched_yield()
+                    else:
+                        time.sleep(min((now - began) / 100, _LONGEST_NAP_SECONDS))
+        except MPI.Exception as error:
+            raise FenceError(f"cannot be reached over MPI ({str(error).splitlines()[0]})", peer) from None
+
+
+def _row_type(width_bytes: int, pitch_bytes: int) -> MPI.Datatype:
+    return MPI.BYTE.Create_contiguous(width_bytes).Create_resized(0, pitch_bytes).Commit()

@@ -1,0 +1,176 @@
+"""Maps the memory that a worker's sessions share with others: the arena, and the inboxes of several GPUs.
+
+The ranks of one arena all end up with inboxes of one kind: in peer memory only if every one of them could
+open the others' and saw their writes arrive, and else in host memory. The kernels are the same for both.
+"""
+
+import ctypes
+import mmap
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from rowsplit.device import Device
+from rowsplit.drivers.protocol import Memory, Queue
+from rowsplit.errors import DeviceError
+from rowsplit.program import Arena, Program
+from rowsplit_collectives.shared import address_of
+
+if TYPE_CHECKING:
+    from rowsplit.drivers.cuda import PeerMemory
+
+Meet = Callable[[Sequence[int], Mapping[int, Any]], dict[int, Any]]
+"""Gives a value for each of this worker's ranks, and waits for the values of all the ranks named."""
+
+_NOTHING = memoryview(b"")
+
+
+@dataclass(frozen=True)
+class Mapped:
+    """One session's view."""
+
+    host: memoryview = _NOTHING
+    """Holds the slots that the host copies through."""
+    placed: memoryview = _NOTHING
+    """Holds the buffers that have an `arena_at`, unless `on_device` does."""
+    on_device: Memory = None
+    inboxes: Mapping[int, int] = field(default_factory=dict)
+    """The address at which this device's kernels reach each rank's inbox."""
+
+
+class Arenas:
+    def __init__(self, descriptor: int, meet: Meet) -> None:
+        self._descriptor, self._meet = descriptor, meet
+        self._peers: tuple[PeerMemory, Sequence[int], Sequence[int]] | None = None
+        self.refusal: str | None = None
+        """Why the GPUs' inboxes are in host memory, if they are."""
+
+    @property
+    def in_peer_memory(self) -> bool:
+        return self._peers is not None
+
+    def release(self) -> None:
+        if self._peers is not None:
+            (memory, ranks, own), self._peers = self._peers, None
+            memory.close_opened()
+            # Memory may be freed only once no other process has it open.
+            self._meet(ranks, dict.fromkeys(own))
+            memory.free()
+
+    def map(
+        self, device: Device, queues: Sequence[Queue], programs: Sequence[Program], byte: int
+    ) -> list[Mapped]:
+        """A view for each program. The memory is touched now, and starts full of `byte`."""
+        own, queue = [program.rank for program in programs], queues[0]
+        queue.attach()
+        self.refusal = None
+        whole = {
+            arena: self._map(arena, device, queue, byte if arena.owner in own else None)
+            for arena in dict.fromkeys(program.arena for program in programs)
+        }
+        views = [whole[program.arena] for program in programs]
+        arena = programs[0].arena
+        if not arena.inbox_bytes:
+            return views
+        if device.driver == "cuda":
+            inboxes = self._open_peer_memory(device, queue, arena, own, byte)
+            if inboxes is not None:
+                return [replace(views[0], on_device=inboxes[rank], inboxes=inboxes) for rank in own]
+        return self._host_inboxes(views[0], device, queue, arena, own, byte)
+
+    def _map(self, arena: Arena, device: Device, queue: Queue, byte: int | None) -> Mapped:
+        if not arena.size_bytes:
+            return Mapped()
+        if arena.on_device:
+            memory = queue.allocate({"arena": arena.size_bytes})["arena"]
+            queue.fill(memory, byte or 0, arena.size_bytes)
+            queue.finish()
+            return Mapped(on_device=memory)
+        alone = len(arena.ranks) == 1
+        host = memoryview(mmap.mmap(-1, arena.size_bytes)) if alone else self._shared(arena.size_bytes)
+        if byte is not None:
+            ctypes.memset(address_of(host), byte, len(host))
+        return Mapped(host, host, queue.share(host) if device.driver == "cuda" else None)
+
+    def _shared(self, size_bytes: int) -> memoryview:
+        # Every worker that may be here now asks for the same size, so none can shrink it under another.
+        if os.fstat(self._descriptor).st_size < size_bytes:
+            os.ftruncate(self._descriptor, size_bytes)
+        return memoryview(mmap.mmap(self._descriptor, size_bytes))
+
+    def _host_inboxes(
+        self, view: Mapped, device: Device, queue: Queue, arena: Arena, own: Sequence[int], byte: int
+    ) -> list[Mapped]:
+        self._meet(arena.ranks, dict.fromkeys(own))
+        size = arena.inbox_bytes
+        host = self._shared(arena.size_bytes + len(arena.ranks) * size)[arena.size_bytes :]
+        is_cuda = device.driver == "cuda"
+        base = queue.share(host) if is_cuda else address_of(host)
+        inboxes = {rank: base + at * size for at, rank in enumerate(arena.ranks)}
+        views = []
+        for rank in own:
+            placed = host[inboxes[rank] - base :][:size]
+            ctypes.memset(address_of(placed), byte, size)
+            views.append(Mapped(view.host, placed, inboxes[rank] if is_cuda else None, inboxes))
+        return views
+
+    def _open_peer_memory(
+        self, device: Device, queue: Queue, arena: Arena, own: Sequence[int], byte: int
+    ) -> dict[int, int] | None:
+        from rowsplit.drivers.cuda import PeerMemory
+
+        memory = PeerMemory(device)
+        self._peers = memory, arena.ranks, own
+        inboxes = {rank: memory.allocate(arena.inbox_bytes) for rank in own}
+        queue.attach()
+        for address in inboxes.values():
+            queue.fill(address, byte, arena.inbox_bytes)
+        queue.finish()
+        if len(own) == len(arena.ranks):
+            return inboxes
+
+        def together(attempt: Callable[[int], Any]) -> dict[int, Any]:
+            """Each rank's result, unless one of them was refused."""
+            try:
+                given = {rank: [attempt(rank), None] for rank in own}
+            except DeviceError as error:
+                given = {rank: [None, f"{device.name}: {error}"] for rank in own}
+            met = self._meet(arena.ranks, given)
+            if refusal := next((why for _, why in met.values() if why), None):
+                raise _RefusedError(refusal)
+            return {rank: result for rank, (result, _) in met.items()}
+
+        def greet(rank: int) -> None:
+            for peer in arena.ranks:
+                if peer not in inboxes:
+                    inboxes[peer] = memory.open(handles[peer])
+            queue.attach()
+            for address in inboxes.values():
+                queue.write(address, _greeting(rank), 4 * arena.ranks.index(rank))
+            queue.finish()
+
+        def listen(rank: int) -> None:
+            # Some chipsets and virtual machines grant peer access and then drop what is written.
+            expected = b"".join(map(_greeting, arena.ranks))
+            if queue.read(inboxes[rank], len(expected))() != expected:
+                raise DeviceError("what its peers wrote did not arrive")
+
+        try:
+            handles = together(lambda rank: memory.export(inboxes[rank]))
+            together(greet)
+            together(listen)
+        except _RefusedError as error:
+            self.refusal = str(error)
+            self.release()
+            queue.attach()
+            return None
+        return inboxes
+
+
+class _RefusedError(Exception):
+    pass
+
+
+def _greeting(rank: int) -> bytes:
+    return b"hi" + rank.to_bytes(2, "little")

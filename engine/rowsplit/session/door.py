@@ -1,0 +1,100 @@
+"""How the processes of an MPI job reach the front: by TCP, where each end proves that it has the secret.
+
+The secret is new for each job and never crosses this connection. Each process gets in once, and nothing
+listens after the last one has.
+"""
+
+import contextlib
+import hmac
+import secrets
+import selectors
+import socket
+import threading
+from collections.abc import Callable, Iterable
+
+_NONCE_BYTES = _PROOF_BYTES = 32
+_HANDSHAKE_SECONDS = 10.0
+_POLL_SECONDS = 0.05
+_LOST_MILLISECONDS = 60_000
+
+
+class Door:
+    def __init__(self, addresses: Iterable[str], count: int) -> None:
+        """Listen on each of these addresses for the processes numbered up to `count`."""
+        self.secret, self._count = secrets.token_hex(32), count
+        self._listeners: dict[str, socket.socket] = {}
+        self._admitted: dict[int, socket.socket] = {}
+        self._lock, self._open = threading.Lock(), True
+        for address in dict.fromkeys(addresses):
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
+            self._listeners[address] = socket.create_server((address, 0), family=family)
+            self._listeners[address].setblocking(False)
+        self.ports: dict[str, int] = {at: one.getsockname()[1] for at, one in self._listeners.items()}
+
+    def admit(self, keep_waiting: Callable[[], bool]) -> dict[int, socket.socket]:
+        """The connection of each process that came while `keep_waiting` said so."""
+        with selectors.DefaultSelector() as selector, contextlib.ExitStack() as listening:
+            for listener in self._listeners.values():
+                selector.register(listening.enter_context(listener), selectors.EVENT_READ, listener)
+            while len(self._admitted) < self._count and keep_waiting():
+                for key, _ in selector.select(_POLL_SECONDS):
+                    with contextlib.suppress(OSError):
+                        # On a thread, so that a caller who says nothing keeps nobody else waiting.
+                        threading.Thread(target=self._ask, args=key.data.accept()[:1], daemon=True).start()
+        with self._lock:
+            self._open = False
+        return self._admitted
+
+    def _ask(self, connection: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            connection.settimeout(_HANDSHAKE_SECONDS)
+            ours = secrets.token_bytes(_NONCE_BYTES)
+            connection.sendall(ours)
+            claim, proof = _exactly(connection, 4 + _NONCE_BYTES), _exactly(connection, _PROOF_BYTES)
+            number = int.from_bytes(claim[:4], "little")
+            with self._lock:
+                expected = self._open and number < self._count and number not in self._admitted
+                if expected and hmac.compare_digest(proof, _proof(self.secret, b"worker", ours, claim)):
+                    connection.sendall(_proof(self.secret, b"front", ours, claim))
+                    self._admitted[number] = _settled(connection)
+                    return
+        connection.close()
+
+
+def enter(address: str, port: int, secret: str, number: int) -> socket.socket:
+    """Raises OSError unless it is this job's own front that answers."""
+    connection = socket.create_connection((address, port), _HANDSHAKE_SECONDS)
+    try:
+        theirs = _exactly(connection, _NONCE_BYTES)
+        claim = number.to_bytes(4, "little") + secrets.token_bytes(_NONCE_BYTES)
+        connection.sendall(claim + _proof(secret, b"worker", theirs, claim))
+        if not hmac.compare_digest(
+            _exactly(connection, _PROOF_BYTES), _proof(secret, b"front", theirs, claim)
+        ):
+            raise ConnectionError("what answered is not this job's front")
+    except OSError:
+        connection.close()
+        raise
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        # A front whose machine is gone closes nothing, but stops acknowledging heartbeats.
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _LOST_MILLISECONDS)
+    return _settled(connection)
+
+
+def _proof(secret: str, *parts: bytes) -> bytes:
+    return hmac.digest(secret.encode(), b"".join(parts), "sha256")
+
+
+def _settled(connection: socket.socket) -> socket.socket:
+    connection.settimeout(None)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection
+
+
+def _exactly(connection: socket.socket, size_bytes: int) -> bytes:
+    data = b""
+    while len(data) < size_bytes:
+        if not (more := connection.recv(size_bytes - len(data))):
+            raise ConnectionError("the other end hung up")
+        data += more
+    return data

@@ -1,0 +1,106 @@
+"""What needs an NVIDIA GPU: peer memory between worker processes, and a GPU in one group with the CPU.
+
+Slices of one GPU are put in separate workers, where they take the path of separate GPUs, slowly.
+"""
+
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from exchange_suite import SPLITS, Rig, TestEveryTransport, inputs  # noqa: F401
+from rowsplit import Engine
+from rowsplit.session import seats
+from rowsplit.session.cluster import Cluster
+
+pytestmark = pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="there is no NVIDIA GPU")
+
+TOKENS = list(range(3, 43))
+
+
+def separate_slices(patch):
+    pytest.importorskip("cuda.bindings")
+    patch.setattr(seats, "KINDS_SLICED_IN_ONE_WORKER", ())
+
+
+def spoil_handles(patch):
+    """The driver itself then refuses to open them, as it does between GPUs with no peer access."""
+    arrived = Cluster._arrived
+
+    def spoiled(cluster, ranks, given):
+        if isinstance(given.get(0), list) and isinstance(given[0][0], str):
+            given[0][0] = "00" * 64
+        arrived(cluster, ranks, given)
+
+    patch.setattr(Cluster, "_arrived", spoiled)
+
+
+@pytest.fixture(scope="module", params=["peer memory", "refused"])
+def rig(request, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        separate_slices(patch)
+        if request.param == "refused":
+            spoil_handles(patch)
+        with closing(Rig(tmp_path_factory.mktemp("rig"), devices="gpu0/3", driver="cuda")) as rig:
+            rig.refused = request.param == "refused"
+            yield rig
+
+
+def links(cluster):
+    found = cluster.request({"do": "link"}).result().results
+    print("links:", found)
+    return list(found.values())
+
+
+def test_inboxes_are_in_peer_memory_unless_that_is_refused(rig):
+    print(rig.transport, *rig.seats, sep="\n")
+    rig.load(SPLITS["row, unequal"])
+    assert len({rig.cluster.pid(rank) for rank in range(3)}) == 3
+    for link in links(rig.cluster):
+        assert link["peer_memory"] != rig.refused and bool(link["refusal"]) == rig.refused, link
+    rig.run(inputs(2))
+
+
+def logits_of(engine, expected):
+    """In one prefill and then token by token, with the errors of each position printed."""
+    print(*engine.sessions, sep="\n")
+    found = [engine.logits(TOKENS), engine.logits(TOKENS, batch=1)]
+    errors = [((logits - expected) ** 2).sum(axis=1) / (expected**2).sum(axis=1) for logits in found]
+    print("prefill:", errors[0], "decode:", errors[1], sep="\n")
+    assert np.max(errors) < 1e-4
+    # Drawn tokens go back to the first group without the host.
+    assert list(engine.generate(TOKENS, max_tokens=8, temperature=0, ignore_eos=True))
+    return np.array(found)
+
+
+@pytest.fixture(scope="module")
+def expected(tiny_llama):
+    with Engine(tiny_llama, devices="cpu0", driver="reference") as engine:
+        return engine.logits(TOKENS)
+
+
+@pytest.mark.parametrize("split", ["row", "tensor", "layer"])
+def test_a_model_over_peer_memory(tiny_llama, expected, monkeypatch, split):
+    with Engine(tiny_llama, devices="gpu0", driver="cuda") as engine:
+        alone = logits_of(engine, expected)
+    separate_slices(monkeypatch)
+    with Engine(tiny_llama, devices="gpu0/2", driver="cuda", split=split, ratio="1,1") as engine:
+        assert all(link["peer_memory"] for link in links(engine._runner.deployment.cluster))
+        assert len({session.pid for session in engine.sessions}) == 2
+        shared = logits_of(engine, expected)
+    assert split == "tensor" or np.array_equal(shared, alone)
+
+
+@pytest.mark.parametrize("split", ["row", "tensor", "layer"])
+@pytest.mark.parametrize(("driver", "transport"), [("cuda", "arena"), ("opencl", "staged")])
+def test_a_gpu_beside_the_cpu(tiny_llama, expected, driver, transport, split):
+    if driver == "cuda":
+        pytest.importorskip("cuda.bindings")
+    with Engine(tiny_llama, devices="gpu0+cpu0", driver=driver, split=split, ratio="1,1") as engine:
+        assert [(s.driver, s.transport) for s in engine.sessions] == [
+            (driver, transport),
+            ("opencl", transport),
+        ]
+        assert all(session.weight_bytes for session in engine.sessions)
+        logits_of(engine, expected)
