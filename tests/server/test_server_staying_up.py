@@ -11,6 +11,7 @@ import pytest
 
 from fake_runner import until
 from rowsplit.errors import DeviceError, InputError
+from rowsplit.generate.batching import ALONE_AT_STRIKES
 from rowsplit.server import exchange, recovery
 from server.fake_server import ENDLESS
 
@@ -169,7 +170,7 @@ def test_a_device_that_keeps_failing_is_left_out_if_it_can_be_spared(server, res
             raise InputError("The model needs 9 GiB.")
 
     server.before_open = before_open
-    for _ in range(recovery.FLAKY_FAULTS):
+    for _ in range(recovery.FLAKY_FAULTS + ALONE_AT_STRIKES):
         assert names(server) == ["fake0", "fake1"]
         fail_while_idle(server)
     assert names(server) == left
@@ -178,6 +179,8 @@ def test_a_device_that_keeps_failing_is_left_out_if_it_can_be_spared(server, res
 def test_deadly_requests_are_failed_and_cost_no_device(start):
     server = start(deadly_token=DEADLY)
     expected = text_of(server)
+    for _ in range(recovery.FLAKY_FAULTS - 1):
+        fail_while_idle(server, "fake0")
     for _ in range(recovery.FLAKY_FAULTS):
         with pytest.raises(openai.InternalServerError, match="given up after 3") as caught:
             server.complete([DEADLY])

@@ -7,7 +7,6 @@ blame. So no request, however deadly, can take a device away from the others.
 import logging
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -22,7 +21,7 @@ from rowsplit.step import Draw, Span
 
 FLAKY_FAULTS = 5
 _FLAKY_SECONDS = 300.0
-"""A session with that many faults in this time is left out, if the others can hold the model."""
+"""A session with that many faults of its own in this time is left out, if the others can hold the model."""
 
 RETRY_SECONDS = 1.0
 """Before the second try at a plan. A driver takes a moment to free a dead process's memory."""
@@ -48,7 +47,7 @@ class Keeper:
         self._open_model = open_model
         self._closing = threading.Event()
         self._left_out: frozenset[str] = frozenset()
-        self._fault_times: defaultdict[str | None, list[float]] = defaultdict(list)
+        self._faults: list[tuple[float, str | None]] = []
         self._pids: dict[str, int] = {}
         self.fault: str | None = None
         """What it is recovering from, if anything."""
@@ -108,12 +107,16 @@ class Keeper:
 
     def _open_without_flaky(self, error: DeviceError) -> tuple[LoadedModel, Future[DeviceError]] | None:
         now = time.monotonic()
-        times = [then for then in self._fault_times[error.session] if now - then < _FLAKY_SECONDS]
-        # The faults that it took to find a deadly request were that request's.
-        times = times[:-ALONE_AT_STRIKES] if isinstance(error, DeadlyRequestError) else [*times, now]
-        self._fault_times[error.session] = times
+        self._faults = [(then, name) for then, name in self._faults if now - then < _FLAKY_SECONDS]
+        if isinstance(error, DeadlyRequestError):
+            # The faults that it took to find that request were its own.
+            del self._faults[-ALONE_AT_STRIKES:]
+            return None
+        self._faults.append((now, error.session))
+        # The latest ones may yet turn out to be a request's.
+        count = sum(name == error.session for _, name in self._faults[:-ALONE_AT_STRIKES])
         flaky = self._worker_of(error.session)
-        if len(times) < FLAKY_FAULTS or not flaky or flaky >= self._pids.keys():
+        if count < FLAKY_FAULTS or not flaky or flaky >= self._pids.keys():
             return None
         try:
             opened = self._open(self._left_out | flaky)
