@@ -63,7 +63,9 @@ class RealServer(Reachable):
         def reached():
             assert self.process.poll() is None, self.log
             with suppress(httpx.TransportError):
-                return self.health()["status"] == status
+                now = self.health()["status"]
+                assert now != "failed", self.log
+                return now == status
 
         eventually(reached)
         return self

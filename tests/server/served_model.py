@@ -37,6 +37,8 @@ def write_model(path):
     )
     embedding[NAN_TOKEN] = np.nan
     tensors = {"token_embd": embedding, "output_norm": norm, "output": matrix(len(tokens), WIDTH)}
+    # Some other logit is always above 0, so a greedy reply never holds that token.
+    tensors["output"][NAN_TOKEN] = 0
     shapes = {"attn_q": (WIDTH, WIDTH), "attn_k": (kv_width, WIDTH), "attn_v": (kv_width, WIDTH)}
     shapes |= {"attn_output": (WIDTH, WIDTH), "ffn_gate": (FFN, WIDTH), "ffn_up": (FFN, WIDTH)}
     shapes |= {"ffn_down": (WIDTH, FFN)}

@@ -15,12 +15,11 @@ import psutil
 import pytest
 
 from rowsplit.session.cluster import FROZEN_SECONDS
-from server.fake_server import HELLO
+from server.fake_server import ENDLESS, HELLO
 from server.real_server import SERVE, RealServer, eventually, is_gone
 from server.served_model import NAN_TOKEN, write_model
 
 SPLIT = ("--devices", "cpu0/2", "--split", "row", "--context", "512", "--step-tokens", "256")
-GREEDY = {"temperature": 0, "logit_bias": {NAN_TOKEN: -100}, "extra_body": {"ignore_eos": True}}
 NEAR_TIE = 1e-3
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 
@@ -69,7 +68,7 @@ class Stream:
     """A greedy reply, read as it comes."""
 
     def __init__(self, server, prompt="Once", tokens=150):
-        self.chunks = server.complete(prompt, max_tokens=tokens, stream=True, logprobs=2, **GREEDY)
+        self.chunks = server.complete(prompt, max_tokens=tokens, stream=True, logprobs=2, **ENDLESS)
         self.choices = [next(self.chunks).choices[0]]
 
     def finish(self):
@@ -169,21 +168,16 @@ def test_a_request_that_keeps_killing_workers_is_failed_alone(server):
 
 
 def test_the_load_script(server):
-    arguments = [
-        "--clients",
-        "1,4",
-        "--prompt-tokens",
-        "8,40",
-        "--max-tokens",
-        "6",
-        "--rounds",
-        "2",
-        "--json",
-    ]
-    arguments += ["--extra", json.dumps({"logit_bias": GREEDY["logit_bias"]})]
-    printed = subprocess.check_output([sys.executable, SCRIPTS / "load.py", server.url, *arguments])
+    arguments = "--clients 1,4 --prompt-tokens 8,40 --max-tokens 6 --rounds 2 --json"
+    printed = subprocess.check_output([sys.executable, SCRIPTS / "load.py", server.url, *arguments.split()])
     levels = json.loads(printed)["levels"]
     assert [(level["requests"], level["generated_tokens"]) for level in levels] == [(2, 12), (8, 48)]
+
+
+def test_a_short_soak(model):
+    command = [sys.executable, SCRIPTS / "soak.py", model, "--requests", "100", "--kills", "1", *SPLIT]
+    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
+    assert [report[name] for name in ("lost", "left_open", "pages_held", "recoveries")] == [0, 0, 0, 1]
 
 
 def test_a_slow_load_is_no_fault_and_no_worker_outlives_the_launcher(slow_loader):

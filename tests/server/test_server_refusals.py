@@ -84,6 +84,7 @@ def test_a_bad_chat_parameter_is_named(server, named, fields):
         (TEXT, "suffix", {"prompt": "a", "suffix": "b"}),
         (TEXT, "echo", {"prompt": "a", "echo": True, "logprobs": 0}),
         ("/tokenize", "content", {}),
+        ("/tokenize", "characters", {"content": "a" * (limits.TOKENIZE_CHARS + 1)}),
         ("/detokenize", "tokens", {}),
         ("/detokenize", "tokens", {"tokens": ["a"]}),
         ("/detokenize", "vocabulary", {"tokens": [9999]}),
@@ -136,6 +137,8 @@ def test_a_prompt_that_is_too_long_gets_both_counts(server):
 def test_a_body_that_is_too_large(server):
     megabytes = (b" " * (1 << 20) for _ in range((limits.BODY_BYTES >> 20) + 1))
     assert str(limits.BODY_BYTES) in error_of(server.http.post(TEXT, content=megabytes), 413)["message"]
+    with pytest.raises(openai.APIStatusError, match="413"):
+        server.complete("a" * 2 * limits.BODY_BYTES)
 
 
 @pytest.mark.parametrize(("length", "status"), [(limits.BODY_BYTES + 1, b"413"), (10, b"408")])

@@ -3,6 +3,7 @@
 Invariant: on every way out, each open request has had its reply or an error, and no worker is left.
 """
 
+import gc
 import logging
 import signal
 import socket
@@ -57,6 +58,9 @@ def launch(service: Service, open_model: Opener, listening: socket.socket, api_k
         signals = _Signals()
         service.load(open_model)
         signals.interrupts = False
+        # Or every full collection would walk the plan and the vocabulary, while the device waits.
+        gc.collect()
+        gc.freeze()
         _log.info("Serving %s at %s", service.name, url)
         while not signals.count:
             if listener.wait(0.2):

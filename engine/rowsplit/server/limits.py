@@ -12,3 +12,5 @@ LOGIT_BIASES = 1024
 SCHEMA_BYTES = 64 << 10
 TOOLS = 128
 TOOLS_BYTES = 512 << 10
+TOKENIZE_CHARS = 1 << 20
+"""A prompt is bounded by the context, but a text for `/tokenize` only by this."""

@@ -6,6 +6,7 @@ answers with the keys of both.
 
 from typing import Any
 
+from rowsplit.server import limits
 from rowsplit.server.body import Fields
 from rowsplit.server.orders import OrderDesk
 from rowsplit.server.parameters import token_ids
@@ -18,7 +19,9 @@ def tokenize(desk: OrderDesk, fields: Fields) -> dict[str, Any]:
         ids, _, _ = desk.conversation(fields)
     else:
         as_vllm = "prompt" in fields
-        text = fields.required("prompt" if as_vllm else "content", str)
+        name = "prompt" if as_vllm else "content"
+        if len(text := fields.required(name, str)) > limits.TOKENIZE_CHARS:
+            fields.refuse(name, f"has {len(text)} characters and may have {limits.TOKENIZE_CHARS}")
         bos = fields.flag("add_special", fields.flag("add_special_tokens", as_vllm))
         special = fields.flag("parse_special", True)
         fields.refuse_rest()
