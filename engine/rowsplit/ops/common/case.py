@@ -74,9 +74,12 @@ def _random_rows(random: np.random.Generator, type_name: str, rows: int, columns
             return (values.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
         return values.astype(np.float16 if type_name == "F16" else np.float32).view(np.uint8)
     blocks = random.integers(0, 256, (rows * entry.blocks(columns), entry.block_bytes), dtype=np.uint8)
-    scales = random.uniform(0.5, 1.5, (len(entry.halves), len(blocks), 1)) * random.choice(
-        [-1, 1], (len(blocks), 1)
-    )
+    scales = random.uniform(0.5, 1.5, (len(blocks), 1)) * random.choice([-1, 1], (len(blocks), 1))
+    scales = scales * random.uniform(0.9, 1.1, (len(entry.halves), len(blocks), 1))
+    if entry.has_minimum:
+        # Real blocks are centred on zero. Were these not, all rows would follow a few sums of the input,
+        # and a token whose sums are small would show a large error on a kernel that is right.
+        scales[1] *= -_mean_under(blocks, type_name, (1, 0)) / _mean_under(blocks, type_name, (0, 1))
     for factor in (1.0, None):
         size = factor or columns**-0.5 / float(dequantize(blocks[:256], type_name).std())
         for at, scale in zip(entry.halves, scales, strict=True):
@@ -84,6 +87,13 @@ def _random_rows(random: np.random.Generator, type_name: str, rows: int, columns
         for at in entry.exponents:
             blocks[:, at] = 127 + round(np.log2(size)) + random.integers(-1, 2, len(blocks))
     return blocks.reshape(rows, -1)
+
+
+def _mean_under(blocks: NDArray[np.uint8], type_name: str, halves: tuple[float, float]) -> float:
+    sample = blocks[:256].copy()
+    for at, value in zip(FORMATS[type_name].halves, halves, strict=True):
+        sample[:, at : at + 2] = np.array([value], np.float16).view(np.uint8)
+    return float(dequantize(sample, type_name).mean())
 
 
 @dataclass(frozen=True)
