@@ -1,6 +1,6 @@
 """The one suite that every transport must pass. A test module imports it and gives it a `rig` fixture.
 
-The graph is a chain of residual blocks, so a stale, torn or missing piece in any exchange shows in the output.
+The graph is a chain of residual blocks, so a stale or missing piece in any exchange shows in the output.
 """
 
 import os

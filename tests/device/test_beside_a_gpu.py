@@ -36,15 +36,25 @@ def spoil_handles(patch):
     patch.setattr(Cluster, "_arrived", spoiled)
 
 
-@pytest.fixture(scope="module", params=["peer memory", "refused"])
-def rig(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def three_workers(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         separate_slices(patch)
-        if request.param == "refused":
-            spoil_handles(patch)
-        with closing(Rig(tmp_path_factory.mktemp("rig"), devices="gpu0/3", driver="cuda")) as rig:
-            rig.refused = request.param == "refused"
-            yield rig
+        rig = Rig(tmp_path_factory.mktemp("rig"), devices="gpu0/3", driver="cuda")
+    with closing(rig):
+        yield rig
+
+
+@pytest.fixture(params=["peer memory", "refused"])
+def rig(request, three_workers, monkeypatch):
+    three_workers.refused = request.param == "refused"
+    if three_workers.refused:
+        spoil_handles(monkeypatch)
+    failures = request.session.testsfailed
+    yield three_workers
+    # A cluster that has failed would fail every later test in the same words.
+    if request.session.testsfailed > failures:
+        three_workers.close()
 
 
 def links(cluster):

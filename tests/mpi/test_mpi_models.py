@@ -1,0 +1,47 @@
+"""The outside conformance models, in every mode, with every exchange over MPI."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from rowsplit import DeviceError, Engine
+
+ROOT = os.environ.get("ROWSPLIT_CONFORMANCE")
+
+
+@pytest.mark.skipif(not ROOT, reason="ROWSPLIT_CONFORMANCE is not set")
+@pytest.mark.parametrize(
+    ("name", "devices", "split", "ratio"),
+    [
+        ("llama", "cpu0/5", "row", "5,1,3,0,2"),
+        ("quant-Q4_K_M", "cpu0/3", "tensor", "1,3,2"),
+        ("qwen3", "cpu0/2", "layer", "2,3"),
+        ("qwen2", "cpu0/2,cpu0/2", "tensor", "2,1,1,2"),
+    ],
+)
+def test_conformance_over_mpi(name, devices, split, ratio):
+    path = Path(ROOT, "models", f"{name}.gguf")
+    reference = np.load(path.with_suffix(".npz"))
+    expected, tolerance = reference["logits"].astype(float), 2e-3 if name.startswith("quant-") else 1e-4
+    with Engine(
+        path, devices=devices, split=split, ratio=ratio, transport="mpi", driver="reference"
+    ) as engine:
+        assert {session.transport for session in engine.sessions} == {"mpi"}
+        for batch in (None, 1):
+            logits = engine.logits(reference["tokens"].tolist(), batch=batch)
+            errors = ((logits - expected) ** 2).sum(axis=1) / (expected**2).sum(axis=1)
+            assert np.percentile(errors, 90) <= tolerance and errors.max() <= 5 * tolerance, f"batch={batch}"
+
+
+def test_what_the_launcher_refuses_is_passed_on(tiny_llama):
+    with pytest.raises(DeviceError, match=r"The MPI job did not start.*nonsense"):
+        Engine(
+            tiny_llama,
+            devices="cpu0/2",
+            driver="reference",
+            split="row",
+            transport="mpi",
+            mpi_args="-nonsense",
+        )
