@@ -1,24 +1,57 @@
-"""Shares whole layers between groups, by weight bytes. A token passes each group at most once."""
+"""Shares whole layers between groups, by weight bytes, as near to the ratio as whole layers can come.
 
+A token passes each group once, in order, apart from a detour for each layer that is pinned elsewhere.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 
 from rowsplit_partition.graph import Graph, Kind
 from rowsplit_partition.plan import Request
 
 
+@dataclass(frozen=True)
+class PinnedRequest(Request):
+    pinned: frozenset[int] = frozenset()
+    """Layers that go to `refuge` whatever the ratio says."""
+    refuge: tuple[int, ...] = ()
+    """One of the groups."""
+
+
 def assign_layers(graph: Graph, request: Request) -> dict[int, tuple[int, ...]]:
     """The group of each layer, from -1 (what comes before the first) to `graph.layers` (after the last)."""
     groups = [group for group in request.groups if request.active(group)]
-    layer_bytes = dict.fromkeys(range(-1, graph.layers + 1), 0)
+    found = dict.fromkeys(request.pinned, request.refuge) if isinstance(request, PinnedRequest) else {}
+    layer_bytes = {layer: 0 for layer in range(-1, graph.layers + 1) if layer not in found}
     for node in graph.nodes:
-        layer_bytes[node.layer] += sum(value.size_bytes for value in node.held if value.kind is Kind.WEIGHT)
+        if node.layer in layer_bytes:
+            layer_bytes[node.layer] += sum(v.size_bytes for v in node.held if v.kind is Kind.WEIGHT)
 
-    total_ratio, total_bytes = sum(request.ratio), sum(layer_bytes.values())
-    shares = (sum(request.ratio[rank] for rank in group) / total_ratio for group in groups)
-    edges = [total_bytes * share for share in accumulate(shares)]
-    found, before = {}, 0
-    for layer, size in layer_bytes.items():
-        middle = before + size / 2
-        found[layer] = next((g for g, edge in zip(groups, edges, strict=True) if middle <= edge), groups[-1])
-        before += size
+    shares = [sum(request.ratio[rank] for rank in group) / sum(request.ratio) for group in groups]
+    layers, start = list(layer_bytes), 0
+    for group, stop in zip(groups, _stops(list(layer_bytes.values()), shares), strict=True):
+        found |= dict.fromkeys(layers[start:stop], group)
+        start = stop
     return found
+
+
+def _stops(sizes: Sequence[int], shares: Sequence[float]) -> list[int]:
+    """Where each share's run of `sizes` ends, so that the worst miss, and then the sum of them, is least."""
+    before = list(accumulate(sizes, initial=0))
+    best: dict[int, tuple[float, float, list[int]]] = {0: (0.0, 0.0, [])}
+    for number, (share, edge) in enumerate(zip(shares, accumulate(shares), strict=True)):
+        near = bisect_left(before, edge * before[-1])
+        stops = range(max(near - 2, 0), min(near + 2, len(before)))
+        reached = {}
+        for stop in stops if number < len(shares) - 1 else [len(sizes)]:
+            ways = []
+            for start, (worst, summed, path) in best.items():
+                if start <= stop:
+                    miss = abs(before[stop] - before[start] - share * before[-1])
+                    ways.append((max(worst, miss), summed + miss, [*path, stop]))
+            if ways:
+                reached[stop] = min(ways)
+        best = reached
+    return best[len(sizes)][2]

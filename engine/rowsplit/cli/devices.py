@@ -1,23 +1,49 @@
 """`rowsplit devices`: what can be named in `--devices`, and why anything else cannot."""
 
 import json
+import sys
+from itertools import combinations
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from rowsplit.cli.shared import DriverFlag
-from rowsplit.drivers.discovery import survey
+from rowsplit.drivers.discovery import Survey, survey
+from rowsplit.errors import InputError
 from rowsplit.options import Options
+from rowsplit.planning.rig import Rig, rig_text
+from rowsplit.planning.rooms import size_text
+from rowsplit.session.gauge import Meter
+from rowsplit.session.seats import seat_sessions
+
+_MEASURED_TYPE = "Q4_K"
 
 
 def devices(
     driver: DriverFlag = None,
+    measure: Annotated[
+        bool, typer.Option("--measure", help="Forget earlier measurements, and measure devices and links.")
+    ] = False,
+    rig: Annotated[
+        Path | None, typer.Option("--rig", metavar="FILE", help="Write this machine as a rig file.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """List this machine's devices."""
-    found = survey(Options(driver=driver or "auto").driver)
+    options = Options(driver=driver or "auto")
+    found = survey(options.driver)
+    measured = _measured(found, options, afresh=measure) if measure or rig else None
+    if measured is not None and rig is not None:
+        try:
+            rig.expanduser().write_text(rig_text(measured))
+        except (OSError, RuntimeError) as error:
+            reason = error.strerror if isinstance(error, OSError) else "no such user"
+            raise InputError(f"--rig {rig} cannot be written ({reason}); choose another file.") from None
     if as_json:
         listed = [device.to_json() for device in found.devices]
+        for entry, figures in zip(listed, measured.figures.values() if measured else (), strict=False):
+            entry |= {**vars(figures.speed), "runtime_bytes": figures.reserve_bytes}
         print(json.dumps({"version": 1, "devices": listed, "problems": found.problems}))
         return
     for device in found.devices:
@@ -25,5 +51,31 @@ def devices(
         abilities = [f"sm_{device.sm}"] if device.sm else [name for name in device.features if "avx" in name]
         facts = [device.label, units, f"{device.memory_bytes / 2**30:.1f} GiB", *abilities]
         print(f"{device.name}  {', '.join(facts)}\n      {device.driver} driver: {device.runtime or 'NumPy'}")
+        if measured is not None:
+            speed, reserve = measured.figures[device.name].speed, measured.figures[device.name].reserve_bytes
+            print(
+                f"      reads {_MEASURED_TYPE} at {speed.bytes_per_second / 1e9:,.1f} GB/s, "
+                f"{speed.flops_per_second / 1e12:.3g} TFLOP/s, {speed.kernel_seconds * 1e6:.1f} us a kernel, "
+                f"{size_text(reserve)} reserved for a worker"
+            )
+    for ends, link in measured.links if measured else ():
+        rate = link.bytes_per_second / 1e9
+        print(f"{'+'.join(sorted(ends))}  {link.latency_seconds * 1e6:.1f} us an exchange, {rate:.3g} GB/s")
     for problem in found.problems:
         print(f"note: {problem}")
+
+
+def _measured(found: Survey, options: Options, *, afresh: bool) -> Rig:
+    if not found.devices:
+        raise InputError(" ".join(("This machine has no usable device to measure.", *found.problems)))
+    meter = Meter(options, _MEASURED_TYPE, lambda note: print(note, file=sys.stderr))
+    if afresh:
+        meter.forget()
+    seats = seat_sessions((tuple(device.name for device in found.devices),), found)
+    meter.learn(seats)
+    links = []
+    for pair in combinations(seats, 2):
+        meter.learn_link(pair)
+        links.append((frozenset(seat.name for seat in pair), meter.link(pair)))
+    figures = {seat.name: meter.figures(seat) for seat in seats}
+    return Rig({seat.name: seat.device for seat in seats}, figures, tuple(links))

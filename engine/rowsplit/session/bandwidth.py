@@ -3,12 +3,12 @@
 import time
 from collections.abc import Sequence
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 
 from rowsplit.ops.common.site import kernel
 from rowsplit.ops.common.tables import DRAWS, HEADER_WORDS, STEP
+from rowsplit.options import Options
 from rowsplit.program import Arena, Buffer, Launch, Program
 from rowsplit.session.cluster import Cluster
 from rowsplit.session.deployment import Deployment, Lowered
@@ -20,13 +20,13 @@ _PASSES = {"cpu": 2, "gpu": 16}
 _SECTION = "read"
 
 
-def measure_bandwidth(seats: Sequence[Seat], cache: Path) -> float:
+def measure_bandwidth(seats: Sequence[Seat], options: Options) -> float:
     """Bytes per second, summed over the devices, with all the slices of one reading at once."""
     names = dict.fromkeys(seat.device.name for seat in seats)
-    return sum(_measure([seat for seat in seats if seat.device.name == name], cache) for name in names)
+    return sum(_measure([seat for seat in seats if seat.device.name == name], options) for name in names)
 
 
-def _measure(seats: Sequence[Seat], cache: Path) -> float:
+def _measure(seats: Sequence[Seat], options: Options) -> float:
     device = seats[0].device
     size = min(_READ_BYTES[device.kind], device.memory_bytes // 16) // len(seats) >> 20 << 20
     if device.driver == "reference":
@@ -36,7 +36,7 @@ def _measure(seats: Sequence[Seat], cache: Path) -> float:
         return size / (time.perf_counter() - began)
 
     programs = [_program(rank, seat, size) for rank, seat in enumerate(seats)]
-    with closing(Cluster(seats, cache)) as cluster:
+    with closing(Cluster(seats, options.kernel_folder, options=options)) as cluster:
         deployment = Deployment(cluster, Lowered(programs, [seat.device for seat in seats], 0))
         deployment.loaded.result()
         seconds = []

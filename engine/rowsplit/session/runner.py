@@ -17,10 +17,13 @@ from rowsplit.ops.common.builder import BODY, HEAD, SAMPLE
 from rowsplit.ops.common.site import pitch
 from rowsplit.ops.common.tables import DRAWS, OUTPUT_COUNT, STEP, TOKEN_COUNT, draws_table, step_table
 from rowsplit.options import Options
+from rowsplit.planning.rooms import size_text
+from rowsplit.planning.work import part_read
 from rowsplit.session.bandwidth import measure_bandwidth
-from rowsplit.session.blueprint import Blueprint, arrange, draft, find_devices
+from rowsplit.session.blueprint import Blueprint, design
 from rowsplit.session.cluster import Answers, Cluster
 from rowsplit.session.deployment import Deployment
+from rowsplit.session.trace import Trace
 from rowsplit.step import Draw, Limits, Span
 from rowsplit.weights.header import Header
 from rowsplit_partition.graph import Kind, Value
@@ -46,8 +49,10 @@ class Times:
 
 
 class LoadedModel:
-    def __init__(self, blueprint: Blueprint, deployment: Deployment, options: Options) -> None:
-        self.blueprint, self.deployment, self._options = blueprint, deployment, options
+    def __init__(
+        self, blueprint: Blueprint, deployment: Deployment, options: Options, trace: Trace | None = None
+    ) -> None:
+        self.blueprint, self.deployment, self._options, self._trace = blueprint, deployment, options, trace
         self._logits, self._drawn = blueprint.plan.graph.outputs
         arrangement, reports = blueprint.arrangement, deployment.loaded.result()
         all_weights = sum(report["weight_bytes"] for report in reports.values())
@@ -65,11 +70,14 @@ class LoadedModel:
         )
         nodes = blueprint.plan.graph.nodes
         read = [
-            value for node in nodes if node.op != "embed" for value in node.held if value.kind is Kind.WEIGHT
+            (value, part_read(node, value))
+            for node in nodes
+            for value in node.held
+            if value.kind is Kind.WEIGHT and node.op != "embed"
         ]
-        self.bytes_per_token = sum(value.size_bytes for value in read)
+        self.bytes_per_token = round(sum(value.size_bytes * part for value, part in read))
         """The weight bytes that a decode step reads."""
-        self._flops_per_token = 2 * sum(value.width for value in read)
+        self._flops_per_token = 2 * sum(value.width * part for value, part in read)
         self._flops_per_key = 4 * sum(node.output.width for node in nodes if node.op == "attention")
 
     @property
@@ -78,13 +86,14 @@ class LoadedModel:
 
     def describe(self) -> str:
         """The split, in one line."""
-        first = self.sessions[0]
+        first, arrangement = self.sessions[0], self.blueprint.arrangement
         if len(self.sessions) == 1:
-            return (
-                f"{first.name}: {first.device}, {first.driver} driver, {_size(first.weight_bytes)} of weights"
-            )
-        shares = ", ".join(f"{s.name} {s.share:.0%} ({_size(s.weight_bytes)})" for s in self.sessions)
-        return f"{self.blueprint.arrangement.mode} split over {first.transport}: {shares}"
+            weights = size_text(first.weight_bytes)
+            split = f"{first.name}: {first.device}, {first.driver} driver, {weights} of weights"
+        else:
+            shares = ", ".join(f"{s.name} {s.share:.0%} ({size_text(s.weight_bytes)})" for s in self.sessions)
+            split = f"{arrangement.mode} split over {first.transport}: {shares}"
+        return "; ".join((split, *arrangement.notes))
 
     def forward(self, spans: Sequence[Span], *, read_logits: bool = False) -> Future[NDArray[np.float32]]:
         table = step_table(spans)
@@ -97,7 +106,8 @@ class LoadedModel:
             [(BODY, tokens), (HEAD, outputs)] if outputs else [(BODY, tokens)],
             read=self._read(self._logits, rows),
             flops=tokens * self._flops_per_token + keys * self._flops_per_key,
-            convert=lambda answers: _rows(answers, self._logits),
+            profile=self._is_tracing,
+            convert=lambda answers: self._rows(answers, self._logits),
         )
 
     def sample(self, draws: Sequence[Draw]) -> Future[NDArray[np.int32]]:
@@ -106,7 +116,8 @@ class LoadedModel:
             draws_table(draws),
             [(SAMPLE, len(draws))],
             read=self._read(self._drawn, len(draws)),
-            convert=lambda answers: _rows(answers, self._drawn)[:, 0].astype(np.int32),
+            profile=self._is_tracing,
+            convert=lambda answers: self._rows(answers, self._drawn)[:, 0].astype(np.int32),
         )
 
     def times(self) -> tuple[Times, ...]:
@@ -116,10 +127,21 @@ class LoadedModel:
 
     def measure_bandwidth(self) -> float:
         """The bytes per second that these sessions can read from memory, all at once."""
-        return measure_bandwidth(self.blueprint.arrangement.seats, self._options.kernel_folder)
+        return measure_bandwidth(self.blueprint.arrangement.seats, self._options)
 
     def close(self) -> None:
         self.deployment.cluster.close()
+        if self._trace is not None:
+            self._trace.close()
+
+    @property
+    def _is_tracing(self) -> bool:
+        return self._trace is not None and not self._trace.is_full
+
+    def _rows(self, answers: Answers, value: Value) -> NDArray[Any]:
+        if self._trace is not None:
+            self._trace.add(answers.results)
+        return np.frombuffer(answers.payload, np.float32).reshape(-1, pitch(value))[:, : value.width]
 
     def _read(self, value: Value, rows: int) -> tuple[int, str, int] | None:
         return (self.blueprint.plan.lead, value.name, 4 * rows * pitch(value)) if rows else None
@@ -134,20 +156,21 @@ def open_runner(
     on_fault: Callable[[DeviceError], None] | None = None,
 ) -> LoadedModel:
     """Plan, start the workers and load the model. `progress` is called in this thread, and may raise."""
-    model = build_model(header)
-    arrangement = arrange(options, find_devices(options), without)
+    blueprint = design(build_model(header, options.kv_type), options, progress, without)
+    seats = blueprint.arrangement.seats
     notes: SimpleQueue[tuple[str, float] | None] = SimpleQueue()
-    # The workers start while the front plans.
-    cluster = Cluster(arrangement.seats, options.kernel_folder, lambda *note: notes.put(note))
-    try:
-        blueprint = draft(model, options, arrangement)
+    with contextlib.ExitStack() as on_failure:
+        trace = None
+        if options.trace is not None:
+            trace = on_failure.enter_context(contextlib.closing(Trace(options.trace, seats)))
+        # The workers start while the front lowers the plan.
+        cluster = Cluster(seats, options.kernel_folder, lambda *note: notes.put(note), options=options)
+        on_failure.callback(cluster.close)
         deployment = Deployment(cluster, blueprint.lowered)
         deployment.loaded.add_done_callback(lambda _: notes.put(None))
         _relay(notes, progress)
-        loaded = LoadedModel(blueprint, deployment, options)
-    except BaseException:
-        cluster.close()
-        raise
+        loaded = LoadedModel(blueprint, deployment, options, trace)
+        on_failure.pop_all()
     cluster.on_fault = on_fault
     return loaded
 
@@ -163,11 +186,3 @@ def _relay(notes: SimpleQueue[tuple[str, float] | None], progress: Callable[[str
             if progress is not None and time.monotonic() - told.get(doing, 0.0) > 3:
                 progress(f"{doing}: {share:.0%}" if doing in told else doing)
                 told[doing] = time.monotonic()
-
-
-def _rows(answers: Answers, value: Value) -> NDArray[Any]:
-    return np.frombuffer(answers.payload, np.float32).reshape(-1, pitch(value))[:, : value.width]
-
-
-def _size(size_bytes: int) -> str:
-    return f"{size_bytes / 2**30:.2f} GiB" if size_bytes >= 2**30 else f"{size_bytes / 2**20:.1f} MiB"

@@ -1,0 +1,146 @@
+"""`rowsplit plan`: the dry run. It reads only the model's header, and what it prints is what a run takes."""
+
+import json
+import sys
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+from rowsplit.cli.shared import shared_options
+from rowsplit.drivers.discovery import Survey
+from rowsplit.models.table import Model, build_model
+from rowsplit.options import Options
+from rowsplit.planning.rig import read_rig
+from rowsplit.planning.rooms import size_text
+from rowsplit.planning.work import PREFILL_TOKENS, Workload
+from rowsplit.session.blueprint import find_devices
+from rowsplit.session.choice import choose
+from rowsplit.session.gauge import Gauge, Meter, RigGauge
+from rowsplit.session.refuge import layers_text
+from rowsplit.session.report import make_report
+from rowsplit.weights.resolve import resolve_header
+
+_BAR_CELLS = 40
+_PARTS = (("weights", "weight", 34), ("KV", "kv", 32), ("scratch", "scratch", 33), ("runtime", "runtime", 35))
+"""A label, the stem of its key, and its colour on a terminal."""
+_MARKS, _PLAIN_MARKS = "█▓▒░·", "#=+:."
+_FIGURES = {
+    "measured": "from measurements of these devices",
+    "rig": "from the rig's figures",
+    "usual": "from usual figures for such devices, not measured",
+}
+
+
+@shared_options
+def plan(
+    model: str,
+    rig: Annotated[
+        str | None, typer.Option("--rig", metavar="FILE", help="Plan for this rig file, or a shipped one.")
+    ] = None,
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show the rows of each tensor.")] = False,
+    no_measure: Annotated[
+        bool, typer.Option("--no-measure", help="Use usual figures for a device that is not yet measured.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    *,
+    options: Options,
+) -> None:
+    """Show how a model would be split, whether it fits and how fast it would be. No weight is read."""
+    built = build_model(resolve_header(model), options.kv_type)
+    report = {"model": model, **dry_run(built, options, rig, measuring=not no_measure, tensors=verbose)}
+    if as_json:
+        print(json.dumps(report))
+    else:
+        has_blocks = (sys.stdout.encoding or "").lower().startswith("utf")
+        typer.echo("\n".join(report_lines(report, _MARKS if has_blocks else _PLAIN_MARKS)))
+    if not report["fits"]:
+        raise typer.Exit(1)
+
+
+def dry_run(
+    model: Model, options: Options, rig: str | None = None, *, measuring: bool = True, tensors: bool = False
+) -> dict[str, Any]:
+    workload = Workload(model.graph)
+    gauge: Gauge
+    if rig is None:
+        found = find_devices(options)
+        gauge = Meter(
+            options, workload.main_type, lambda note: print(note, file=sys.stderr), measuring=measuring
+        )
+    else:
+        described = read_rig(rig)
+        found = Survey(tuple(described.devices.values()), (f"The rig {rig} stands for this machine.",))
+        gauge = RigGauge(described)
+    fitting = choose(model, options, found, gauge, workload)
+    # A run measures only what it has to choose between; a prediction needs all that it uses.
+    if fitting.fits and gauge.learn(fitting.arrangement.seats):
+        fitting = choose(model, options, found, gauge, workload)
+    if fitting.fits and len(fitting.arrangement.seats) > 1:
+        for group in (group for group in fitting.plan.request.groups if len(group) > 1):
+            gauge.learn_link([fitting.arrangement.seats[rank] for rank in group])
+    return make_report(fitting, gauge, tensors=tensors)
+
+
+def report_lines(report: dict[str, Any], marks: str = _MARKS) -> Iterator[str]:
+    sessions, token, speed = report["sessions"], report["per_token"], report["predicted"]
+    split = f"{report['split']} split of {len(sessions)} sessions over {report['transport']}"
+    yield f"model      {report['model']}"
+    yield f"split      {split if len(sessions) > 1 else 'none: one session'}"
+    yield ""
+    width = max(10, *(len(session["name"]) for session in sessions))
+    for session in sessions:
+        yield from _session_lines(report, session, marks, width)
+    for room in (room for room in report["memory"] if len(room["sessions"]) > 1):
+        yield f"{room['name']:<{width}} all {len(room['sessions'])} sessions together: {_use(room)}"
+    yield ""
+    largest = f"at most {report['largest_context']:,} would fit" if report["largest_context"] else "none fits"
+    yield f"context    {report['context']:,} tokens, in a KV pool of {report['kv_tokens']:,}; {largest}"
+    exchanges = ", ".join(f"{count} {kind}" for kind, count in token["collectives"].items())
+    moved = f"{size_text(token['exchanged_bytes'])} in {token['exchanges']} exchanges ({exchanges})"
+    yield f"per token  reads {size_text(token['read_bytes'])}{f', and moves {moved}' if exchanges else ''}"
+    if report["fits"]:
+        overlaps = speed["pipelined_prefill"] > 1.1 * speed["prefill"] and "layer" in report["split"]
+        long = f", and up to {_rate(speed['pipelined_prefill'])} pipelined" if overlaps else ""
+        yield f"predicted  decode {_rate(speed['decode'])} tokens/s, {_FIGURES[speed['figures']]}"
+        yield f"           prefill {_rate(speed['prefill'])} tokens/s for {PREFILL_TOKENS} tokens{long}"
+    yield from (f"note       {note}" for note in report["notes"])
+    if "tensors" in report:
+        yield ""
+        name_width = max(len(tensor["name"]) for tensor in report["tensors"])
+        for tensor in report["tensors"]:
+            parts = "  ".join(f"{name} {start}:{stop}" for name, (start, stop) in tensor["parts"].items())
+            yield f"{tensor['name']:<{name_width}}  {tensor['type']:<6} {tensor['cut']:<7}  {parts}"
+        yield ""
+    yield "fits       yes" if report["fits"] else f"fits       no. {report['refusal']}"
+
+
+def _session_lines(report: dict[str, Any], session: dict[str, Any], marks: str, width: int) -> Iterator[str]:
+    rooms = [room for room in report["memory"] if session["name"] in room["sessions"]]
+    room = min(rooms, key=lambda room: room["size_bytes"])
+    sizes = [session[f"{key}_bytes"] for _, key, _ in _PARTS]
+    own = {**room, "need_bytes": sum(sizes)}
+    cells = [max(round(_BAR_CELLS * size / max(sum(sizes), room["size_bytes"])), 0) for size in sizes]
+    cells[0] = max(cells[0], sizes[0] > 0)
+    cells[cells.index(max(cells))] -= max(sum(cells) - _BAR_CELLS, 0)
+    painted = [(marks[at], colour) for at, (_, _, colour) in enumerate(_PARTS)]
+    bar = "".join(
+        f"\x1b[{colour}m{mark * n}\x1b[0m" for (mark, colour), n in zip(painted, cells, strict=True)
+    )
+    held = f", {layers_text(session['layers'], report['layers'])}" if "layer" in report["split"] else ""
+    yield f"{session['name']:<{width}} {session['device']}: {session['share']:.1%} of the weights{held}"
+    yield f"{'':<{width}} {bar}{marks[-1] * (_BAR_CELLS - sum(cells))}  {_use(own)}"
+    yield f"{'':<{width}} " + "  ".join(
+        f"\x1b[{colour}m{mark}\x1b[0m {label} {size_text(size)}"
+        for (mark, colour), (label, _, _), size in zip(painted, _PARTS, sizes, strict=True)
+    )
+
+
+def _use(room: dict[str, Any]) -> str:
+    short = room["need_bytes"] - room["size_bytes"]
+    cap, over = " (--memory)" if room["capped"] else "", f", {size_text(short)} short" if short > 0 else ""
+    return f"{size_text(room['need_bytes'])} of {size_text(room['size_bytes'])}{cap}{over}"
+
+
+def _rate(tokens_per_second: float) -> str:
+    return f"{tokens_per_second:,.{0 if tokens_per_second >= 100 else 1}f}"

@@ -1,0 +1,89 @@
+"""Who takes part and how they share the model, exactly as the options say, before anything is chosen."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from rowsplit.drivers.discovery import Survey
+from rowsplit.errors import InputError
+from rowsplit.lower.exchanges import Transport
+from rowsplit.options import Options
+from rowsplit.session.seats import Seat, choose_transport, seat_sessions
+from rowsplit.spec import Spec
+from rowsplit_partition.plan import Mode, Request
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    seats: tuple[Seat, ...]
+    request: Request
+    transport: Transport
+    caps: Mapping[str, int] = field(default_factory=dict)
+    """From `--memory`, by the name of a session or of a device."""
+    notes: tuple[str, ...] = ()
+    """What was chosen for the user, and why."""
+
+    @property
+    def mode(self) -> str:
+        groups = self.request.groups
+        if len(groups) == 1:
+            return self.request.mode.value
+        return "layer" if len(groups) == len(self.seats) else f"{self.request.mode.value} and layer"
+
+    @property
+    def spec(self) -> str:
+        """The sessions, in the order in which a token passes them."""
+        return ",".join("+".join(self.seats[rank].name for rank in group) for group in self.request.groups)
+
+
+def arrange(options: Options, found: Survey, without: Collection[str] = ()) -> Arrangement:
+    """`without` names sessions to leave out."""
+    spec = options.spec or _default_spec(options, found, without)
+    seats = seat_sessions(spec, found)
+    alike = len({seat.device.label for seat in seats}) == 1
+    shares = options.shares or [float(seat.device.units if alike else 1) for seat in seats]
+    if len(shares) != len(seats):
+        raise InputError(
+            f"--ratio has {len(shares)} numbers for {_listed(seats)}; name a session for each with --devices."
+        )
+    group_numbers = [number for number, group in enumerate(spec) for _ in group]
+    kept = [rank for rank, seat in enumerate(seats) if seat.name not in without]
+    if not any(shares[rank] for rank in kept):
+        raise InputError(f"No session with a share of the model is left without {', '.join(without)}.")
+
+    groups: dict[int, list[int]] = {}
+    for rank, before in enumerate(kept):
+        groups.setdefault(rank if options.split == "layer" else group_numbers[before], []).append(rank)
+    mode = Mode.TENSOR if options.split == "tensor" else Mode.ROW
+    request = Request(tuple(map(tuple, groups.values())), tuple(shares[rank] for rank in kept), mode)
+    caps = _caps(options, seats, found)
+    seats = [seats[rank] for rank in kept]
+    return Arrangement(tuple(seats), request, choose_transport(seats, options.transport), caps)
+
+
+def _default_spec(options: Options, found: Survey, without: Collection[str]) -> Spec:
+    """The GPUs, if there are any; and the CPU too if the ratio has a number for it."""
+    if not found.devices:
+        raise InputError(" ".join(("This machine has no usable device.", *found.problems)))
+    gpus = [device.name for device in found.devices if device.kind == "gpu"]
+    everything = set(gpus) <= set(without) or len(options.shares or ()) == len(found.devices)
+    return (tuple(device.name for device in found.devices) if everything else tuple(gpus),)
+
+
+def _caps(options: Options, seats: Sequence[Seat], found: Survey) -> dict[str, int]:
+    caps, names = options.memory_caps, [seat.name for seat in seats]
+    present = [device.name for device in found.devices]
+    if isinstance(caps, Mapping):
+        known = dict.fromkeys(names + present)
+        for name in caps:
+            if name not in known:
+                raise InputError(f"--memory names {name!r:.40}; it takes any of {', '.join(known)}.")
+        return dict(caps)
+    if options.spec is None and len(caps) in (1, len(present)):
+        names = present
+    if len(caps) not in (0, 1, len(names)):
+        raise InputError(f"--memory has {len(caps)} sizes for {_listed(seats)}; give one, or one for each.")
+    return dict(zip(names, list(caps) * len(names), strict=False))
+
+
+def _listed(seats: Sequence[Seat]) -> str:
+    return f"{len(seats)} sessions" if len(seats) > 1 else f"the one session {seats[0].name}"

@@ -1,0 +1,316 @@
+"""Chooses what the options leave open: which devices, which mode and which ratio, so that the model fits.
+
+The candidates are ranked by predicted decode time, on an abridged graph. The first whose real buffers fit
+is taken. A named mode or a ratio keeps every session, and so do the slices of a single device.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from heapq import heapify, heappop, heappush
+from itertools import islice
+
+from rowsplit.drivers.discovery import Survey
+from rowsplit.errors import DeviceError
+from rowsplit.models.table import Model
+from rowsplit.options import Options
+from rowsplit.planning.estimate import Estimator
+from rowsplit.planning.rooms import fill, fill_in_order, rooms_of
+from rowsplit.planning.work import Workload
+from rowsplit.session.arrangement import Arrangement, arrange
+from rowsplit.session.fitting import LEAST_CONTEXT, Fitting, needed_context
+from rowsplit.session.gauge import Gauge
+from rowsplit.session.refuge import with_refuge
+from rowsplit.session.seats import Seat, choose_transport, seat_sessions
+from rowsplit.spec import host_of
+from rowsplit_partition.cost import Link
+from rowsplit_partition.plan import Mode, Request
+
+DEVICE_GAIN = 1.02
+"""What one more device must gain in order to be used."""
+TENSOR_GAIN = 1.07
+"""What `tensor` must gain in order to be worth giving up the same bits."""
+_MOST_CANDIDATES_SIZED = 4
+_MOST_CORRECTIONS = 6
+_IDEAL_LINK = Link(0.0, float("inf"))
+
+_Links = Callable[[Sequence[Seat]], Link]
+Capacities = dict[str, float]
+"""The share of the model that each session has room for."""
+
+
+@dataclass(frozen=True)
+class _Shape:
+    groups: tuple[tuple[Seat, ...], ...]
+    mode: Mode
+    fastest_first: bool = False
+    """Whether a slower group takes only the layers that the faster ones have no room for."""
+
+    @property
+    def seats(self) -> list[Seat]:
+        return [seat for group in self.groups for seat in group]
+
+
+def choose(
+    model: Model,
+    options: Options,
+    found: Survey,
+    gauge: Gauge,
+    workload: Workload,
+    without: Collection[str] = (),
+) -> Fitting:
+    """The best arrangement that fits; if none does, the one that comes nearest."""
+    try:
+        return _Chooser(model, options, found, gauge, workload, without).choose()
+    except DeviceError as error:
+        # A device that nobody asked for, and that fails its measurement, must not stop the others.
+        others = {device.name for device in found.devices} - {*without, error.session}
+        if options.spec or options.shares or error.session in (None, *without) or not others:
+            raise
+        fitting = choose(model, options, found, gauge, workload, [*without, str(error.session)])
+        notes = (f"{error.session} is left out: {str(error).rstrip('.')}", *fitting.arrangement.notes)
+        fitting.arrangement = replace(fitting.arrangement, notes=notes)
+        return fitting
+
+
+class _Chooser:
+    def __init__(
+        self,
+        model: Model,
+        options: Options,
+        found: Survey,
+        gauge: Gauge,
+        workload: Workload,
+        without: Collection[str],
+    ) -> None:
+        self._model, self._options, self._found = model, options, found
+        self._gauge, self._workload, self._without = gauge, workload, without
+        self._given = given = arrange(options, found, without)
+        self._seats = list(given.seats)
+        if options.spec is None and options.shares is None:
+            self._seats = [
+                seat
+                for seat in seat_sessions((tuple(device.name for device in found.devices),), found)
+                if seat.name not in without
+            ]
+        self._spares = tuple(seat for seat in self._seats if seat.name not in _names(given.seats))
+        self._auto = options.split == "auto" and len({seat.device.name for seat in self._seats}) > 1
+        self._context = needed_context(model, options)
+        self._estimator = Estimator(workload)
+        self._alike = False
+
+    def choose(self) -> Fitting:
+        given, options = self._given, self._options
+        if len(self._seats) == 1 or (options.shares and not self._auto):
+            return self._fit(given)
+        self._alike = not self._auto and len({seat.device.label for seat in given.seats}) == 1
+        if not self._alike:
+            self._gauge.learn(self._seats if self._auto else given.seats)
+        shapes = list(dict.fromkeys(self._open_shapes() if self._auto else self._named_shapes()))
+        capacities = self._capacities()
+        roomy = [shape for shape in shapes if self._has_room(shape, capacities)]
+        for shape in islice(self._candidates(roomy) if self._auto else roomy, _MOST_CANDIDATES_SIZED):
+            fitting = self._settle(shape)
+            if fitting.fits_with(fitting.limits_at(self._context)):
+                return self._explained(fitting, shape, roomy)
+
+        # Whole layers need the least scratch, so they leave the most room for a shorter context.
+        shape = max(shapes, key=lambda shape: (len(shape.seats), len(shape.groups)))
+        fitting = self._settle(shape)
+        if not fitting.fits and not options.context and not options.kv_tokens:
+            self._context = min(self._context, LEAST_CONTEXT)
+            fitting = self._settle(shape)
+        return self._explained(fitting, shape, [])
+
+    def _named_shapes(self) -> Iterator[_Shape]:
+        given = self._given
+        groups = tuple(tuple(given.seats[rank] for rank in group) for group in given.request.groups)
+        yield _Shape(groups, given.request.mode)
+        if self._spares:
+            yield _Shape((self._spares, *groups), given.request.mode, fastest_first=True)
+
+    def _open_shapes(self) -> Iterator[_Shape]:
+        given, free = self._given, self._options.shares is None
+        named = {
+            given.seats[rank].name: at for at, group in enumerate(given.request.groups) for rank in group
+        }
+        groupings: list[Callable[[Seat], Hashable]] = [lambda seat: named.get(seat.name)]
+        if len(given.request.groups) == 1:
+            groupings = [
+                lambda seat: 0,
+                lambda seat: (host_of(seat.name), seat.device.kind),
+                lambda seat: seat.device.name,
+            ]
+        rates = Counter[str]()
+        for seat in self._seats:
+            rates[seat.device.name] += int(self._gauge.figures(seat).speed.bytes_per_second)
+        by_speed = [name for name, _ in rates.most_common()]
+        offers = [by_speed[:count] for count in range(1, len(by_speed) + 1)] + [[name] for name in by_speed]
+        for offer in offers if free else [by_speed]:
+            for grouping in groupings:
+                groups: dict[Hashable, list[Seat]] = {}
+                for seat in (seat for seat in self._seats if seat.device.name in offer):
+                    groups.setdefault(grouping(seat), []).append(seat)
+                # A CPU goes first: the embedding table is large and hardly read, and the head is read whole.
+                ordered = sorted(groups.values(), key=lambda group: free and group[0].device.kind != "cpu")
+                for mode in Mode if max(map(len, ordered)) > 1 else [Mode.ROW]:
+                    yield _Shape(tuple(map(tuple, ordered)), mode, fastest_first=len(ordered) > 1)
+
+    @cached_property
+    def _alone(self) -> Fitting:
+        """The whole model on one session, from which the room that a share takes is estimated."""
+        seat = self._seats[0]
+        alone = Arrangement((seat,), Request(((0,),), (1.0,)), choose_transport([seat], "auto"))
+        return Fitting(self._model, self._options, alone, self._workload, [0])
+
+    def _bulk_bytes(self) -> int:
+        (sizes,) = self._alone.sizes(self._alone.limits_at(self._context))
+        return sizes.weight_bytes + sizes.kv_bytes
+
+    def _capacities(self) -> Capacities:
+        (sizes,) = self._alone.sizes(self._alone.limits_at(self._context))
+        seats = {seat.name: seat for seat in self._seats}
+        found = dict.fromkeys(seats, float("inf"))
+        for room in rooms_of({name: seat.device for name, seat in seats.items()}, self._given.caps):
+            own = [seats[name] for name in room.sessions]
+            reserves = {seat.worker: self._gauge.figures(seat).reserve_bytes for seat in own}
+            free = room.size_bytes - sum(reserves.values()) - len(own) * sizes.scratch_bytes
+            for seat in own:
+                part = seat.device.units / sum(other.device.units for other in own)
+                found[seat.name] = min(found[seat.name], max(free, 0) * part / self._bulk_bytes())
+        return found
+
+    def _has_room(self, shape: _Shape, capacities: Capacities) -> bool:
+        """Whether its sessions have room for the model, and it has work for all of them."""
+        enough = sum(capacities[seat.name] for seat in shape.seats) >= 1
+        return enough and (
+            not self._auto or bool(self._options.shares) or all(self._ratio(shape, capacities).values())
+        )
+
+    def _ratio(self, shape: _Shape, capacities: Capacities) -> dict[str, float]:
+        if self._options.shares:
+            return dict(zip(_names(self._given.seats), self._given.request.ratio, strict=True))
+        rates = {
+            seat.name: seat.device.units if self._alike else self._gauge.figures(seat).speed.bytes_per_second
+            for seat in shape.seats
+        }
+        if self._alike:
+            rates |= dict.fromkeys(rates.keys() & _names(self._spares), 1e-3)
+        groups = [_names(group) for group in shape.groups]
+        share_out = fill_in_order if shape.fastest_first else fill
+        shares = share_out(
+            *([sum(of[name] for name in group) for group in groups] for of in (rates, capacities))
+        )
+        ratio: dict[str, float] = {}
+        for group, share in zip(groups, shares, strict=True):
+            parts = fill([rates[name] for name in group], [capacities[name] / (share or 1) for name in group])
+            ratio |= {name: share * part for name, part in zip(group, parts, strict=True)}
+        return ratio
+
+    def _arranged(self, shape: _Shape, capacities: Capacities) -> Arrangement:
+        ratio = self._ratio(shape, capacities)
+        seats = tuple(seat for seat in self._seats if seat.name in ratio)
+        ranks = {seat.name: rank for rank, seat in enumerate(seats)}
+        groups = tuple(tuple(ranks[seat.name] for seat in group) for group in shape.groups)
+        request = Request(groups, tuple(ratio[seat.name] for seat in seats), shape.mode)
+        return Arrangement(seats, request, choose_transport(seats, self._options.transport), self._given.caps)
+
+    def _candidates(self, shapes: Sequence[_Shape]) -> Iterator[_Shape]:
+        """A link is measured only if, were it perfect, a shape that leans on it would be the best."""
+        for hoped in islice(self._ranked(shapes, lambda _: _IDEAL_LINK), 1):
+            for group in (group for group in hoped.groups if len(group) > 1):
+                self._gauge.learn_link(group)
+        return self._ranked(shapes, self._gauge.link)
+
+    def _ranked(self, shapes: Sequence[_Shape], link: _Links) -> Iterator[_Shape]:
+        """Best first. A shape is planned only once its lower bound is the best that is left."""
+
+        def handicap(shape: _Shape) -> float:
+            devices = len({seat.device.name for seat in shape.seats})
+            return DEVICE_GAIN**devices * (TENSOR_GAIN if shape.mode is Mode.TENSOR else 1)
+
+        heap = [(handicap(shape) * self._bound(shape), at, False) for at, shape in enumerate(shapes)]
+        heapify(heap)
+        while heap:
+            _, at, is_exact = heappop(heap)
+            if is_exact:
+                yield shapes[at]
+            else:
+                heappush(heap, (handicap(shapes[at]) * self._estimate(shapes[at], link), at, True))
+
+    def _bound(self, shape: _Shape) -> float:
+        groups = [[self._gauge.figures(seat).speed for seat in group] for group in shape.groups]
+        return self._estimator.least_seconds(groups)
+
+    def _estimate(self, shape: _Shape, link: _Links) -> float:
+        arrangement = self._arranged(shape, self._capacities())
+        speeds = [self._gauge.figures(seat).speed for seat in arrangement.seats]
+        return self._estimator.seconds(
+            arrangement.request, speeds, lambda ranks: link([arrangement.seats[rank] for rank in ranks])
+        )
+
+    def _settle(self, shape: _Shape) -> Fitting:
+        """Size it, and take share away from whoever is overfull, until it fits or cannot."""
+        capacities, tried = self._capacities(), []
+        # Less than this would seldom move a cut.
+        least = 0.4 / (self._model.graph.layers + 2) if len(shape.groups) > 1 else 0.004
+        for _ in range(1 if self._options.shares or len(shape.seats) == 1 else _MOST_CORRECTIONS):
+            arrangement = self._arranged(shape, capacities)
+            fitting = self._fit(arrangement)
+            uses = fitting.uses(fitting.limits_at(self._context))
+            tried.append((max(use.short_bytes for use in uses), fitting))
+            over = [use for use in uses if use.short_bytes > 0]
+            if (
+                not over
+                or sum(use.short_bytes for use in uses if len(use.room.sessions) == 1 or use in over) > 0
+            ):
+                break
+            ratio = dict(zip(_names(arrangement.seats), arrangement.request.ratio, strict=True))
+            for use in over:
+                less = max(use.short_bytes / self._bulk_bytes(), least) / len(use.room.sessions)
+                for name in ratio.keys() & use.room.sessions:
+                    capacities[name] = max(min(capacities[name], ratio[name]) - less, 0.0)
+        return min(tried, key=lambda entry: entry[0])[1]
+
+    def _fit(self, arrangement: Arrangement) -> Fitting:
+        def fit(arrangement: Arrangement) -> Fitting:
+            reserves = [self._gauge.figures(seat).reserve_bytes for seat in arrangement.seats]
+            return Fitting(self._model, self._options, arrangement, self._workload, reserves)
+
+        return with_refuge(fit, arrangement, self._options, self._found, self._seats, self._without)
+
+    def _explained(self, fitting: Fitting, shape: _Shape, roomy: Sequence[_Shape]) -> Fitting:
+        arrangement, notes = fitting.arrangement, []
+        used = _names(arrangement.seats)
+        unused = list(dict.fromkeys(seat.device.name for seat in self._seats if seat.name not in used))
+        if unused and self._auto:
+            notes.append(self._why_left_out(unused, shape, roomy))
+        gpus = [seat.name for seat in shape.seats if seat.device.kind == "gpu"]
+        cpus = [seat.name for seat in shape.seats if seat.device.kind == "cpu"]
+        spilt = sum(self._capacities()[name] for name in gpus) < 1 and not self._options.shares
+        if gpus and cpus and spilt:
+            held = dict(
+                zip(used, (sizes.weight_bytes for sizes in fitting.sizes(fitting.limits)), strict=True)
+            )
+            part = sum(held[name] for name in cpus) / sum(held.values())
+            notes.append(
+                f"{part:.0%} of the weights spill to {', '.join(cpus)}, for lack of room on {', '.join(gpus)}"
+            )
+        if self._auto and shape.mode is Mode.TENSOR:
+            notes.append("tensor mode is predicted to be clearly faster; --split row gives one device's bits")
+        fitting.arrangement = replace(arrangement, notes=(*notes, *arrangement.notes))
+        return fitting
+
+    def _why_left_out(self, unused: Sequence[str], shape: _Shape, roomy: Sequence[_Shape]) -> str:
+        lead = f"{', '.join(unused)} {'is' if len(unused) == 1 else 'are'} left out"
+        others = [other for other in roomy if any(seat.device.name in unused for seat in other.seats)]
+        rival = next(self._ranked(others, self._gauge.link), None)
+        if rival is None:
+            return f"{lead}: no split with {'it' if len(unused) == 1 else 'them'} is faster and fits"
+        chosen, other = (1 / self._estimate(each, self._gauge.link) for each in (shape, rival))
+        return f"{lead}: decode is predicted at {chosen:,.1f} tokens/s without, and {other:,.1f} with"
+
+
+def _names(seats: Sequence[Seat]) -> list[str]:
+    return [seat.name for seat in seats]

@@ -1,0 +1,108 @@
+"""Predicts how long a plan's step takes, by keeping a clock for each rank.
+
+A task costs its launches, and then the longer of its reading and its arithmetic. A transfer starts when
+the last member arrives. The caller says what each node's work is, so no op is known here.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from rowsplit_partition.graph import Graph, Node
+from rowsplit_partition.plan import Plan, Task, Transfer
+
+
+@dataclass(frozen=True)
+class Speed:
+    bytes_per_second: float
+    flops_per_second: float
+    kernel_seconds: float
+    """What one more small kernel adds to a chain."""
+
+
+@dataclass(frozen=True)
+class Link:
+    latency_seconds: float
+    """Of one exchange of a few bytes, with its fence."""
+    bytes_per_second: float
+
+
+@dataclass(frozen=True)
+class Work:
+    """All of one node, for one step."""
+
+    read_bytes: float
+    flops: float
+    kernels: int
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    busiest_seconds: float
+    """The work and exchanges of the busiest rank, which bound the rate of steps that overlap."""
+    exchanges: int
+    exchanged_bytes: int
+    read_bytes: float
+
+
+def step_cost(
+    plan: Plan,
+    work: Mapping[Node, Work],
+    rows: Mapping[str, int],
+    speeds: Sequence[Speed],
+    link: Callable[[tuple[int, ...]], Link],
+    repeats: Mapping[int, int] | None = None,
+) -> Cost:
+    """`rows` are each section's, `link` joins the given ranks, and a layer counts `repeats` times."""
+    clocks, busy = [0.0] * len(speeds), [0.0] * len(speeds)
+    exchanges, exchanged_bytes, read_bytes = 0, 0, 0.0
+    waiting: list[Transfer] = []
+
+    def exchange(times: int) -> None:
+        nonlocal exchanges, exchanged_bytes
+        for transfer in waiting:
+            received = _received_bytes(transfer)
+            joined, count = link(transfer.members), rows[transfer.section]
+            seconds = times * (joined.latency_seconds + count * max(received) / joined.bytes_per_second)
+            end = max(clocks[rank] for rank in transfer.members) + seconds
+            for rank in transfer.members:
+                clocks[rank], busy[rank] = end, busy[rank] + seconds
+            exchanges += times
+            exchanged_bytes += times * count * sum(received)
+        waiting.clear()
+
+    for step in plan.steps:
+        if not isinstance(step, Task):
+            waiting.append(step)
+            continue
+        times, whole = 1 if repeats is None else repeats.get(step.node.layer, 0), work[step.node]
+        exchange(times)
+        for rank, share in step.shares.items() if whole.kernels or whole.read_bytes else ():
+            speed, part = speeds[rank], 1.0 if step.axis is None else len(share) / step.axis.size
+            longer = max(whole.read_bytes / speed.bytes_per_second, whole.flops / speed.flops_per_second)
+            seconds = times * (whole.kernels * speed.kernel_seconds + part * longer)
+            clocks[rank] += seconds
+            busy[rank] += seconds
+            read_bytes += times * part * whole.read_bytes
+    exchange(1)
+    return Cost(max(clocks), max(busy), exchanges, exchanged_bytes, read_bytes)
+
+
+def abridged(graph: Graph, likeness: Mapping[Node, Hashable]) -> tuple[Graph, dict[int, int]]:
+    """A graph with one layer of each kind, which is planned far sooner, and the stand-in for each layer."""
+    nodes: dict[int, list[Hashable]] = {}
+    for node in graph.nodes:
+        nodes.setdefault(node.layer, []).append(likeness[node])
+    first: dict[tuple[Hashable, ...], int] = {}
+    stand_ins = {layer: first.setdefault(tuple(kind), layer) for layer, kind in nodes.items()}
+    # The layer before each is kept too, so that its input arrives cut as it really is.
+    kept = {layer - back for layer in first.values() for back in (0, 1)}
+    return replace(graph, nodes=tuple(node for node in graph.nodes if node.layer in kept)), stand_ins
+
+
+def _received_bytes(transfer: Transfer) -> list[int]:
+    """For each receiver, of one row."""
+    unit_bytes = transfer.value.size_bytes // transfer.value.axes[0].size
+    sizes = {rank: len(part) * unit_bytes for rank, part in transfer.pieces.items()}
+    total = sum(sizes.values())
+    return [total - sizes.get(rank, 0) for rank in transfer.receivers]
