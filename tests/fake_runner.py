@@ -1,7 +1,7 @@
 """A Runner with no device, whose logits depend on every KV slot that a sequence's page table names.
 
 A wrong page, a stale slot or a wrong `drawn` row therefore changes the reply, which tests compare with
-`alone`. It also checks each step against its limits.
+`alone`. It also checks each step against its limits, and what its window and recurrent state hold.
 """
 
 import threading
@@ -16,7 +16,7 @@ import numpy as np
 from rowsplit.errors import DeviceError
 from rowsplit.generate.request import Finished, Token
 from rowsplit.generate.sampling import Sampler
-from rowsplit.step import NON_FINITE, Limits
+from rowsplit.step import NO_STATE, NON_FINITE, Limits
 
 VOCAB = 64
 SPELLINGS = ["<unk>", "<s>", "</s>", "▁", *"abcdefghijklmnopqrstuvwxyz:\n", *(f"▁w{n}" for n in range(32))]
@@ -78,7 +78,17 @@ class FakeRunner:
     sessions = (FakeSession(),)
     bytes_per_token = 1000
 
-    def __init__(self, *, paused=False, nan_token=None, deadly_token=None, dies_at_step=None, **limits):
+    def __init__(
+        self,
+        *,
+        paused=False,
+        nan_token=None,
+        deadly_token=None,
+        dies_at_step=None,
+        window=0,
+        recurrent=False,
+        **limits,
+    ):
         sizes = {
             "vocab": VOCAB,
             "context": 256,
@@ -87,7 +97,8 @@ class FakeRunner:
             "step_tokens": 16,
             "step_outputs": 4,
         }
-        self.limits = Limits(**sizes | limits)
+        self.limits = Limits(**sizes | limits).with_state(window, recurrent=recurrent)
+        self._windows, self._states = {}, {NO_STATE: []}
         self.nan_token, self.deadly_token, self.dies_at_step = nan_token, deadly_token, dies_at_step
         self.steps, self.draws, self.calls = [], [], []
         self.closed = self.dead = False
@@ -126,16 +137,53 @@ class FakeRunner:
                 assert slot not in written
                 written.add(slot)
                 self._kv[slot] = token, position
+        sequences = []
         for span in spans:
             stop = span.position + len(span.tokens)
             tokens, positions = self._kv[np.asarray(span.pages)].reshape(-1, 2)[:stop].T
             assert positions.tolist() == list(range(stop))
+            sequences.append(tokens.tolist())
             for length in range(stop - span.outputs + 1, stop + 1):
                 rows.append(
                     self.logits(tokens[:length]) * (np.nan if self.nan_token in tokens[:length] else 1)
                 )
+        if limits.window:
+            self._slide(spans, sequences)
+        if limits.states:
+            self._carry(spans, sequences)
         self._rows = np.array(rows, np.float32).reshape(-1, limits.vocab)
         return self._future(self._rows if read_logits else self._rows[:0])
+
+    def _slide(self, spans, sequences):
+        """A slot of the window holds all the tokens up to its own, as real KV depends on them all."""
+        limits = self.limits
+
+        def slot(span, position):
+            page = span.window_pages[position // limits.page_tokens]
+            assert 0 <= page < limits.window_pages
+            return page, position % limits.page_tokens
+
+        for span, tokens in zip(spans, sequences, strict=True):
+            for position in range(span.position, len(tokens)):
+                self._windows[slot(span, position)] = tokens[: position + 1]
+        for span, tokens in zip(spans, sequences, strict=True):
+            for position in range(max(0, span.position + 1 - limits.window), len(tokens)):
+                assert self._windows[slot(span, position)] == tokens[: position + 1]
+
+    def _carry(self, spans, sequences):
+        written = {}
+        for span, tokens in zip(spans, sequences, strict=True):
+            carry = span.carry
+            assert self._states[carry.source] == tokens[: span.position]
+            assert 0 <= carry.snapshot_tokens <= len(span.tokens)
+            writes = [(carry.target, tokens)]
+            if carry.snapshot_tokens:
+                writes.append((carry.snapshot, tokens[: span.position + carry.snapshot_tokens]))
+            for slot, state in writes:
+                assert 0 <= slot < self.limits.states
+                assert slot not in [*written, *(other.carry.source for other in spans if other is not span)]
+                written[slot] = state
+        self._states |= written
 
     def sample(self, draws):
         self.calls.append("sample")

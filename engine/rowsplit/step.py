@@ -5,7 +5,7 @@ Steps run in the order they were submitted, and submitting never blocks.
 
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 NON_FINITE = -1
 """The token drawn from a row that holds a NaN or +inf, or in which no token is allowed."""
+
+_LEAST_SNAPSHOTS = 3
 
 
 def drawn(row: int) -> int:
@@ -32,6 +34,41 @@ class Limits:
     """The most tokens in one step."""
     step_outputs: int
     """The most rows of logits, and the most spans, in one step."""
+    window: int = 0
+    """How many of the latest tokens the layers with a sliding window see; 0 if there are no such layers."""
+    window_pages: int = 0
+    """Pages in those layers' own pool: enough for `step_outputs` sequences, or as many as `pages`."""
+    states: int = 0
+    """Slots for recurrent state, more than there can be sequences; 0 if no layer has any."""
+
+    def with_state(self, window: int, *, recurrent: bool) -> "Limits":
+        """These limits for a model that has such layers, with pools that never hold up a sequence."""
+        sequences = min(self.step_outputs, self.pages)
+        # A window and a span each begin and end inside a page.
+        per_sequence = -(-(window - 1) // self.page_tokens) + 2
+        needed = sequences * per_sequence + self.step_tokens // self.page_tokens
+        return replace(
+            self,
+            window=window,
+            window_pages=min(needed, self.pages) if window else 0,
+            states=sequences + max(_LEAST_SNAPSHOTS, sequences // 4) if recurrent else 0,
+        )
+
+
+NO_STATE = -1
+
+
+@dataclass(frozen=True)
+class Carry:
+    """The slots of a span's recurrent state. No other span of the step may use one that it writes."""
+
+    source: int = NO_STATE
+    """Holds the state before the span, unless the span begins its sequence."""
+    target: int = 0
+    """Gets the state after the span. It may be the source."""
+    snapshot: int = NO_STATE
+    snapshot_tokens: int = 0
+    """If not 0, `snapshot` gets the state after so many of the span's tokens."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +82,9 @@ class Span:
     """The sequence's pages in order, at least up to the span's last token."""
     outputs: int = 1
     """How many of the last tokens get a row of logits. Rows are numbered across the step's spans."""
+    window_pages: Sequence[int] | None = None
+    """As `pages`, and by default the same, in the window's pool. Those before the window are not read."""
+    carry: Carry = Carry()
 
 
 @dataclass(frozen=True)

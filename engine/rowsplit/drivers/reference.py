@@ -104,7 +104,7 @@ def _run(launch: Launch, buffers: Mapping[str, Memory]) -> None:
     if not counts[count_at]:
         return
     operands = [_operand(spec, data, counts) for spec, data in zip(call["inputs"], inputs, strict=True)]
-    tables = Tables(step.view(np.int32), draws.view(np.int32))
+    tables = Tables(step.view(np.int32), draws.view(np.int32), call["context"])
     result = OPS[launch.kernel.entry].reference(Call(operands, call["attributes"], tables, call["first"]))
     result = result.reshape(len(result), -1)
     first = call["output"]["first"]
@@ -116,7 +116,7 @@ def _run(launch: Launch, buffers: Mapping[str, Memory]) -> None:
 def _operand(spec: Mapping[str, Any], data: Floats, counts: Floats) -> Floats:
     shape = spec["shape"]
     if spec["kind"] == "state":
-        return data.view(np.float16).reshape(shape[0], -1, *shape[1:])
+        return data.view(spec["type"]).reshape(shape[0], -1, *shape[1:])
     if spec["kind"] == "matrix":
         rows, columns = prod(shape[: spec["row_axes"]]), prod(shape[spec["row_axes"] :])
         stored = _rows(data, FORMATS[spec["type"]].file_bytes(columns), rows)

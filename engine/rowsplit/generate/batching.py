@@ -34,7 +34,7 @@ class Batch:
 class Batcher:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.pool = PagePool(limits.pages, limits.page_tokens)
+        self.pool = PagePool(limits)
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
         self.preemptions = 0
@@ -61,6 +61,11 @@ class Batcher:
 
     def next_batch(self) -> Batch | None:
         """The next step, counted as queued; None if nothing can run until a step is read or a job comes."""
+        if self.pool.begin_step():
+            self._refused = None
+        for job in self.running:
+            if job.table is not None:
+                self.pool.slide(job.table, job.queued)
         batch = Batch()
         index = 0
         while batch.tokens < self.limits.step_tokens and batch.rows < self.limits.step_outputs:
@@ -111,6 +116,8 @@ class Batcher:
             count = min(known - start, self.limits.step_tokens - batch.tokens)
             if job.scores:
                 count = min(count, self.limits.step_outputs - batch.rows, job.batch or count)
+            if job.table is not None and start < job.table.fork:
+                count = min(count, job.table.fork - start)
             tokens = job.tokens[start : start + count]
         elif start + 1 < job.end and job in self._latest_draw_rows:
             tokens = [drawn(self._latest_draw_rows[job])]
@@ -128,7 +135,10 @@ class Batcher:
                 batch.draw_rows[job] = batch.rows
         job.queued = stop
         batch.jobs.append(job)
-        batch.spans.append(Span(tokens, start, table.pages, outputs))
+        carry = self.pool.carry(table, start, stop, job.prompt_tokens, reuse=job.request.reuse_prefix)
+        batch.spans.append(
+            Span(tokens, start, table.pages, outputs, self.pool.window_pages(table, stop), carry)
+        )
         batch.tokens += len(tokens)
         batch.rows += outputs
 

@@ -2,6 +2,9 @@
 
 A page is free, held by one or more tables, or idle (cached, held by none, and first to go when the free ones
 run out). A cached page is full and is never written again. Prefixes match by their tokens, not by a hash.
+
+Layers with a sliding window, and recurrent ones, have small pools of their own, whose slots are attached to
+these pages. A prefix is used again only up to a page at which those layers can go on too.
 """
 
 from array import array
@@ -9,10 +12,14 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rowsplit.generate.attached import AttachedPool
+from rowsplit.step import NO_STATE, Carry, Limits
+
 _Key = tuple[int, tuple[int, ...]]
 """The serial number of the prefix before a page, and the page's tokens."""
 
 _EMPTY_PREFIX = 0
+_NO_CARRY = Carry()
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,8 +32,6 @@ class _Cached:
 class PageTable:
     """One sequence's pages. It only grows, so a view given to a queued step stays right without a copy."""
 
-    __slots__ = ("_slots", "pages", "prefix", "published")
-
     def __init__(self, most_pages: int) -> None:
         self._slots = memoryview(array("i", [0]) * most_pages)
         self.pages = self._slots[:0]
@@ -34,6 +39,16 @@ class PageTable:
         """How many leading pages the cache has seen."""
         self.prefix = _EMPTY_PREFIX
         """The serial number of the prefix in those pages."""
+        self.window_pages = array("i")
+        """Beside `pages`, as far as steps have reached."""
+        self.behind_window = 0
+        """How many leading ones of those have been given up."""
+        self.state = self.source = NO_STATE
+        """Its own slot for recurrent state, and the one that its next span starts from."""
+        self.fork = 0
+        """Where it leaves a cached prefix whose recurrent state was not kept. Others may leave there too."""
+        self.passing: int | None = None
+        """The page of its latest snapshot, if that is only worth keeping until the next."""
 
     @property
     def may_grow(self) -> bool:
@@ -46,9 +61,13 @@ class PageTable:
 
 
 class PagePool:
-    def __init__(self, pages: int, page_tokens: int) -> None:
-        self.pages = pages
-        self.page_tokens = page_tokens
+    def __init__(self, limits: Limits) -> None:
+        self.pages = pages = limits.pages
+        self.page_tokens = limits.page_tokens
+        self._window = limits.window
+        self.windows, self.states = AttachedPool(limits.window_pages), AttachedPool(limits.states)
+        self._step_states: list[int] = []
+        """Snapshots that the step being made reads or writes."""
         self._free = list(reversed(range(pages)))
         self._holders = [0] * pages
         self._idle: OrderedDict[int, None] = OrderedDict()
@@ -73,7 +92,10 @@ class PagePool:
         Its first `published` pages hold their KV already. They never include the last token, whose logits
         the caller needs.
         """
-        hits = self._match(tokens) if reuse else []
+        matched = self._match(tokens) if reuse else []
+        hits = matched[: self._resumable(matched)]
+        if self.states.size and self.states.available < 1 + bool(hits):
+            return None
         fresh = self.pages_for(len(tokens)) - len(hits)
         if fresh + sum(hit.page in self._idle for hit in hits) + spare > self.available:
             return None
@@ -84,35 +106,85 @@ class PagePool:
             table.append(hit.page)
             table.prefix = hit.serial
         table.published = len(hits)
+        if self._window:
+            table.behind_window = behind = self._pages_behind(len(hits) * self.page_tokens)
+            table.window_pages.extend([0] * behind + [self.windows.pin(hit.page) for hit in hits[behind:]])
+        if self.states.size:
+            table.source = self.states.pin(hits[-1].page) if hits else NO_STATE
+            table.state, table.fork = self.states.take(), len(matched) * self.page_tokens
         for _ in range(fresh):
             self.grow(table)
         return table
 
     def grow(self, table: PageTable) -> None:
         """Add one page, which must be available."""
-        if self._free:
-            page = self._free.pop()
-        else:
-            page, _ = self._idle.popitem(last=False)
-            del self._cache[self._keys.pop(page)]
+        if not self._free:
+            self._forget(next(iter(self._idle)))
+        page = self._free.pop()
         self._holders[page] = 1
         table.append(page)
+
+    def begin_step(self) -> bool:
+        """Unpin the snapshots of the step before, and say whether there were any."""
+        pinned, self._step_states = self._step_states, []
+        for slot in pinned:
+            self.states.unpin(slot)
+        return bool(pinned)
+
+    def slide(self, table: PageTable, position: int) -> None:
+        """Give up the window's pages that no token from `position` on sees. Call it between steps."""
+        while self._window and table.behind_window < self._pages_behind(position):
+            self.windows.unpin(table.window_pages[table.behind_window])
+            table.behind_window += 1
+
+    def window_pages(self, table: PageTable, stop: int) -> Sequence[int] | None:
+        """For a span that ends at `stop`. The pool has room for one step's, if all tables have slid."""
+        if not self._window:
+            return None
+        while len(table.window_pages) < self.pages_for(stop):
+            table.window_pages.append(self.windows.take(table.pages[len(table.window_pages)]))
+        return table.window_pages
+
+    def carry(self, table: PageTable, start: int, stop: int, prompt_tokens: int, *, reuse: bool) -> Carry:
+        """For a span. With `reuse` it leaves a snapshot at the end of a page, if there is a slot for one."""
+        if not self.states.size:
+            return _NO_CARRY
+        source, table.source = table.source, table.state
+        if source not in (NO_STATE, table.state):
+            self._step_states.append(source)
+        # The same prompt, or the next turn of its chat, can use no more than this.
+        most = (prompt_tokens - 1) // self.page_tokens * self.page_tokens
+        edge = most if start < most <= stop else stop // self.page_tokens * self.page_tokens
+        if not reuse or edge <= start or not self.states.available:
+            return Carry(source, table.state)
+        page = table.pages[edge // self.page_tokens - 1]
+        self._step_states.append(self.states.take(page))
+        if table.passing is not None:
+            self.states.demote(table.passing)
+        table.passing = None if edge in (most, table.fork) else page
+        return Carry(source, table.state, self._step_states[-1], edge - start)
 
     def publish(self, table: PageTable, tokens: Sequence[int]) -> None:
         """Cache the pages that `tokens` fill. Their KV must be known to be sound."""
         while table.published < len(tokens) // self.page_tokens:
             key = self._key(table.prefix, tokens, table.published)
-            if key not in self._cache:
-                page = table.pages[table.published]
+            page, known = table.pages[table.published], self._cache.get(key)
+            if known is None:
                 self._serial += 1
-                self._cache[key] = _Cached(page, self._serial)
-                self._keys[page] = key
+                self._cache[key], self._keys[page] = _Cached(page, self._serial), key
+            elif any(page in pool and known.page not in pool for pool in (self.windows, self.states)):
+                self._forget(known.page)
+                self._cache[key], self._keys[page] = _Cached(page, known.serial), key
             table.prefix = self._cache[key].serial
             table.published += 1
 
     def release(self, table: PageTable) -> None:
         """Give the pages back. Steps run in order, so one still queued on them ends before the next user."""
+        for slot in {table.source, table.state} - {NO_STATE}:
+            self.states.unpin(slot)
         # Last page first, so that eviction shortens a cached prefix from its end.
+        for slot in reversed(table.window_pages[table.behind_window :]):
+            self.windows.unpin(slot)
         for page in reversed(table.pages):
             self._holders[page] -= 1
             if self._holders[page]:
@@ -120,7 +192,33 @@ class PagePool:
             if page in self._keys:
                 self._idle[page] = None
             else:
-                self._free.append(page)
+                self._discard(page)
+
+    def _forget(self, page: int) -> None:
+        """Take a page out of the cache."""
+        del self._cache[self._keys.pop(page)]
+        if page in self._idle:
+            del self._idle[page]
+            self._discard(page)
+
+    def _discard(self, page: int) -> None:
+        self.windows.detach(page)
+        self.states.detach(page)
+        self._free.append(page)
+
+    def _pages_behind(self, position: int) -> int:
+        return max(0, position + 1 - self._window) // self.page_tokens
+
+    def _resumable(self, hits: Sequence[_Cached]) -> int:
+        """The most of these pages after which every layer has what it needs."""
+        found = last_gap = 0
+        for count, hit in enumerate(hits, 1):
+            if self._window and hit.page not in self.windows:
+                last_gap = count
+            sees_gap = last_gap > self._pages_behind(count * self.page_tokens)
+            if not sees_gap and (not self.states.size or hit.page in self.states):
+                found = count
+        return found
 
     def _key(self, prefix: int, tokens: Sequence[int], index: int) -> _Key:
         return prefix, tuple(tokens[index * self.page_tokens : (index + 1) * self.page_tokens])

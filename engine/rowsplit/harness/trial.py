@@ -17,6 +17,7 @@ from rowsplit.ops.common.tables import PAGE_TOKENS, Tables, draws_table, step_ta
 from rowsplit.ops.table import OPS
 from rowsplit.session.deployment import Lowered
 from rowsplit.session.seats import Seat, choose_transport
+from rowsplit.session.session import POISON
 from rowsplit.step import Limits
 from rowsplit.weights.formats import dequantize
 from rowsplit.weights.header import map_tensor
@@ -51,6 +52,7 @@ class Trial:
         readers = {value: node.section for node in self.graph.nodes for value in node.inputs}
         self.turns = [self._turn(step, bench, readers) for step in case.steps]
         spans = [span for step in case.steps for span in step.spans]
+        states = [value for node in self.graph.nodes for value in node.held if value.kind is Kind.STATE]
         self.limits = Limits(
             vocab=max(value.width for value in bench.inputs),
             context=max((span.position + len(span.tokens) for span in spans), default=1),
@@ -58,6 +60,9 @@ class Trial:
             pages=1 + max((page for span in spans for page in span.pages), default=0),
             step_tokens=max(1, *(turn.rows[BODY] for turn in self.turns)),
             step_outputs=_MOST_OUTPUTS,
+            window=max((state.source.window for state in states), default=0),
+            window_pages=1 + max((page for span in spans for page in span.window_pages or ()), default=0),
+            states=1 + max((max(span.carry.target, span.carry.snapshot) for span in spans), default=0),
         )
 
     def lower(
@@ -78,8 +83,9 @@ class Trial:
         results = []
         for turn in self.turns:
             values = held | {v: x.astype(float).reshape(-1, *_shape(v)) for v, x in turn.inputs.items()}
+            tables = replace(turn.tables, context=self.limits.context)
             for node in self.graph.nodes:
-                call = Call([values[value] for value in node.inputs], node.attributes, turn.tables)
+                call = Call([values[value] for value in node.inputs], node.attributes, tables)
                 values[node.output] = OPS[node.op].reference(call)
             results.append({value: values[value].reshape(-1, value.width) for value in self.graph.outputs})
         return results
@@ -94,8 +100,8 @@ class Trial:
 
     def _held(self, value: Value) -> Floats:
         if value.kind is Kind.STATE:
-            heads, *rest = _shape(value)
-            return np.full((heads, self.limits.pages * PAGE_TOKENS, *rest), np.nan, np.float16)
+            poison = np.full(value.size_bytes * value.source.slots(self.limits), POISON, np.uint8)
+            return poison.view(value.source.dtype).reshape(value.axes[0].size, -1, *value.source.shape)
         if isinstance(value.source, Matrix):
             tensor = value.source.tensor
             floats = dequantize(map_tensor(tensor).reshape(tensor.shape[0], -1), tensor.type_name)

@@ -18,7 +18,11 @@ def reference_launch(site: Site, task: Task, sections: dict[Value, str]) -> Laun
         parts = [task.part(value, site.rank, axis) for axis in value.axes]
         found: dict[str, Any] = {"shape": [len(part) for part in parts]}
         if value.kind is Kind.STATE:
-            return found | {"kind": "state"}
+            return {
+                "kind": "state",
+                "shape": [len(parts[0]), *value.source.shape],
+                "type": value.source.dtype,
+            }
         if isinstance(value.source, Matrix):
             return found | {
                 "kind": "matrix",
@@ -37,6 +41,7 @@ def reference_launch(site: Site, task: Task, sections: dict[Value, str]) -> Laun
         "inputs": [operand(value) for value in node.inputs],
         "attributes": dict(node.attributes),
         "first": task.shares[site.rank].start,
+        "context": site.limits.context,
         "output": {"first": first, "pitch": out_pitch},
     }
     chosen = Kernel(node.op, (), (("call", json.dumps(call)),), 1)

@@ -8,21 +8,28 @@ from rowsplit.ops.add import add
 from rowsplit.ops.attention import attention
 from rowsplit.ops.common.builder import Builder
 from rowsplit.ops.embed import embed
-from rowsplit.ops.glu import glu
+from rowsplit.ops.fused_norm import fused_norm
+from rowsplit.ops.glu import Function, glu
 from rowsplit.ops.matmul import matmul
 from rowsplit.ops.pick import pick
 from rowsplit.ops.rms_norm import rms_norm
-from rowsplit.ops.rope import kv_cache, rope
+from rowsplit.ops.rope import Rotation, rope
+from rowsplit.ops.rope.cache import kv_cache
 from rowsplit.ops.sample import drawn_tokens, sample
+from rowsplit.ops.softcap import softcap
 from rowsplit_partition.graph import Axis, Graph, Value
 
 MOST_LAYERS = 1024
+LARGEST_HEAD = 512
+
+Heads = tuple[Axis, Axis, Axis]
+"""The query heads, the KV heads, and the dimensions of one."""
 
 
 class Decoder(Builder):
-    def __init__(self, file: Checkpoint) -> None:
+    def __init__(self, file: Checkpoint, kv_type: str = "f16") -> None:
         super().__init__()
-        self.file = file
+        self.file, self._kv_type = file, kv_type
         self.embed = Axis("embed", file.count("embedding_length"))
         self.vocab = Axis("vocab", file.rows("token_embd.weight"))
         self.epsilon = file.number("attention.layer_norm_rms_epsilon", 1e-5)
@@ -44,49 +51,98 @@ class Decoder(Builder):
     def tensor_name(self, stem: str) -> str:
         return f"blk.{self.layer}.{stem}" if 0 <= self.layer < self.layer_count else stem
 
-    def tokens(self) -> Value:
-        return embed(self, self.file.matrix("token_embd.weight", (self.vocab,), (self.embed,)), self._drawn)
+    def vector(self, name: str, *axes: Axis) -> Value:
+        return self.file.vector(self.tensor_name(name), *axes)
+
+    def tokens(self, stem: str = "token_embd", axes: tuple[Axis, ...] = (), scale: float = 1.0) -> Value:
+        table = self.file.matrix(f"{stem}.weight", (self.vocab,), axes or (self.embed,))
+        return embed(self, table, self._drawn, scale)
 
     def norm(self, x: Value, stem: str) -> Value:
-        weights = self.file.vector(self.tensor_name(f"{stem}.weight"), x.axes[-1])
-        return rms_norm(self, x, weights, self.epsilon, stem)
+        return rms_norm(self, x, self.vector(f"{stem}.weight", x.axes[-1]), self.epsilon, stem)
 
     def linear(self, x: Value, stem: str, *rows: Axis) -> Value:
         y = matmul(self, x, self.file.matrix(self.tensor_name(f"{stem}.weight"), rows, x.axes), stem)
         bias = self.file.optional_vector(self.tensor_name(f"{stem}.bias"), *rows)
         return y if bias is None else add(self, bias, y, f"{stem}_biased")
 
+    def fused(self, x: Value, stem: str, *parts: tuple[Axis, ...]) -> list[Value]:
+        """The products with each of the matrices that one tensor holds, given their rows."""
+        weights = self.file.matrices(self.tensor_name(f"{stem}.weight"), parts, x.axes)
+        return [matmul(self, x, weight, stem) for weight in weights]
+
     def residual(self, x: Value, change: Value) -> Value:
         return add(self, x, change, "residual")
 
-    def self_attention(self, x: Value, *, halved_rope: bool, head_norms: bool = False) -> Value:
+    def add_normed(self, x: Value, change: Value, stem: str, gain: Value | None = None) -> Value:
+        """A residual for a change that is normed first. `gain` scales the sum."""
+        weights = self.vector(f"{stem}.weight", self.embed)
+        return fused_norm(self, change, weights, self.epsilon, stem, residual=x, gain=gain)
+
+    def heads(self, suffix: str = "") -> Heads:
+        """`suffix` ends the keys of the head size."""
         file = self.file
         heads = file.count("attention.head_count", layer=self.layer)
         kv_heads = file.count("attention.head_count_kv", heads, self.layer)
-        size = file.count("attention.key_length", self.embed.size // heads, self.layer)
-        if heads % kv_heads or file.count("attention.value_length", size, self.layer) != size:
+        size = file.count(f"attention.key_length{suffix}", self.embed.size // heads, self.layer)
+        if heads % kv_heads or file.count(f"attention.value_length{suffix}", size, self.layer) != size:
             raise file.refuse("has query, key and value heads that do not match; convert it again")
-        head, head_dim = Axis("head", heads), Axis("head_dim", size)
-        kv_head = Axis("kv_head", kv_heads, follows=head)
+        if size > LARGEST_HEAD:
+            raise file.refuse(f"has heads of {size}; use a model whose heads are {LARGEST_HEAD} at most")
+        head = Axis("head", heads)
+        return head, Axis("kv_head", kv_heads, follows=head), Axis("head_dim", size)
 
+    def window(self, period: int = 0) -> int:
+        """This layer's sliding window, or 0. By default the last of every `period` layers has none."""
+        file, key = self.file, "attention.sliding_window_pattern"
+        if not file.number("attention.sliding_window", 0):
+            return 0
+        if isinstance(file.get(key), int):
+            sliding = (self.layer + 1) % file.count(key) != 0
+        else:
+            sliding = file.flag(key, not period or (self.layer + 1) % period != 0, self.layer)
+        return file.count("attention.sliding_window") if sliding else 0
+
+    def cache(self, heads: Heads, window: int = 0) -> Value:
+        return kv_cache(self, *heads[1:], self._kv_type, window)
+
+    def qkv(self, x: Value, heads: Heads) -> tuple[Value, Value, Value]:
+        head, kv_head, head_dim = heads
         q = self.linear(x, "attn_q", head, head_dim)
-        k = self.linear(x, "attn_k", kv_head, head_dim)
-        v = self.linear(x, "attn_v", kv_head, head_dim)
-        norms = None
-        if head_norms:
-            q_norm, k_norm = (file.vector(self.tensor_name(f"attn_{n}_norm.weight"), head_dim) for n in "qk")
-            norms = q_norm, k_norm
-        cache = kv_cache(self, kv_head, head_dim)
-        q = rope(self, (q, k, v), cache, rotation(file, size, halved=halved_rope), norms, self.epsilon)
-        return self.linear(attention(self, q, cache), "attn_output", self.embed)
+        return q, self.linear(x, "attn_k", kv_head, head_dim), self.linear(x, "attn_v", kv_head, head_dim)
+
+    def head_norms(self, head_dim: Axis) -> tuple[Value, Value]:
+        return self.vector("attn_q_norm.weight", head_dim), self.vector("attn_k_norm.weight", head_dim)
+
+    def attend(
+        self,
+        qkv: tuple[Value, Value, Value],
+        cache: Value,
+        turning: Rotation,
+        norms: tuple[Value, Value] | None = None,
+        scale: float | None = None,
+        *,
+        sinks: Value | None = None,
+        norm_values: bool = False,
+    ) -> Value:
+        q = rope(self, qkv, cache, turning, norms, self.epsilon, norm_values=norm_values)
+        return attention(self, q, cache, scale, sinks)
+
+    def self_attention(self, x: Value, *, halved_rope: bool, head_norms: bool = False) -> Value:
+        *_, head_dim = heads = self.heads()
+        qkv, turning = self.qkv(x, heads), rotation(self.file, head_dim.size, halved=halved_rope)
+        attended = self.attend(
+            qkv, self.cache(heads), turning, self.head_norms(head_dim) if head_norms else None
+        )
+        return self.linear(attended, "attn_output", self.embed)
 
     def outputs_only(self, x: Value) -> Value:
         """After the last attention, no token but those that need logits affects anything."""
         return pick(self, x) if self.layer == self.layer_count - 1 else x
 
-    def feed_forward(self, x: Value) -> Value:
+    def feed_forward(self, x: Value, function: Function = "silu") -> Value:
         ffn = Axis("ffn", self.file.count("feed_forward_length", layer=self.layer))
-        hidden = glu(self, self.linear(x, "ffn_gate", ffn), self.linear(x, "ffn_up", ffn))
+        hidden = glu(self, self.linear(x, "ffn_gate", ffn), self.linear(x, "ffn_up", ffn), function)
         return self.linear(hidden, "ffn_down", self.embed)
 
     def finish(self, x: Value) -> Graph:
@@ -96,6 +152,8 @@ class Decoder(Builder):
             logits = self.linear(x, "output", self.vocab)
         else:
             logits = matmul(self, x, self.file.matrix("token_embd.weight", (self.vocab,), x.axes), "output")
+        if cap := self.file.number("final_logit_softcapping", 0):
+            logits = softcap(self, logits, cap)
         drawn = sample(self, logits, self._drawn)
         self.file.check_all_used()
         return self.graph(self.layer_count, (logits, drawn), carried=(drawn,))

@@ -1,5 +1,8 @@
 """A header as a model reads it: checked hyperparameters, and tensors that must all be used as shaped."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -40,6 +43,12 @@ class Checkpoint:
             raise self._bad(key, value, "a number of zero or more")
         return float(value)
 
+    def flag(self, key: str, default: bool, layer: int) -> bool:
+        value = self.get(key, default, layer)
+        if not isinstance(value, int):
+            raise self._bad(key, value, "true or false for each layer")
+        return bool(value)
+
     def has(self, name: str) -> bool:
         return name in self.header.tensors
 
@@ -47,13 +56,40 @@ class Checkpoint:
         return self._tensor(name).shape[0]
 
     def matrix(self, name: str, rows: tuple[Axis, ...], columns: tuple[Axis, ...]) -> Value:
-        return matrix(self._shaped(name, (size_of(rows), size_of(columns))), rows, columns)
+        return matrix(self.shaped(name, (size_of(rows), size_of(columns))), rows, columns)
+
+    def matrices(
+        self, name: str, parts: Sequence[tuple[Axis, ...]], columns: tuple[Axis, ...]
+    ) -> list[Value]:
+        """Those that lie one after the other in a tensor, given the rows of each."""
+        *firsts, rows = accumulate(map(size_of, parts), initial=0)
+        tensor = self.shaped(name, (rows, size_of(columns)))
+        return [matrix(tensor, part, columns, first) for part, first in zip(parts, firsts, strict=True)]
+
+    def vectors(self, name: str, parts: Sequence[tuple[Axis, ...]], columns: Axis) -> list[Value]:
+        """As `matrices`, for a tensor that is small enough to be held whole."""
+        *firsts, rows = accumulate(map(size_of, parts), initial=0)
+        tensor = self.shaped(name, (rows, columns.size))
+        offsets = [tensor.offset_bytes + first * tensor.size_bytes // rows for first in firsts]
+        return [
+            vector(f"{name}@{first}", (*part, columns), Vector(replace(tensor, offset_bytes=offset)))
+            for part, first, offset in zip(parts, firsts, offsets, strict=True)
+        ]
 
     def vector(self, name: str, *axes: Axis) -> Value:
-        return vector(name, axes, Vector(self._shaped(name, (size_of(axes),))))
+        return vector(name, axes, Vector(self.shaped(name, (size_of(axes),))))
 
     def optional_vector(self, name: str, *axes: Axis) -> Value | None:
         return self.vector(name, *axes) if self.has(name) else None
+
+    def shaped(self, name: str, shape: tuple[int, ...]) -> TensorInfo:
+        tensor = self._tensor(name)
+        if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:
+            raise self.refuse(
+                f"has {name} with the shape {list(tensor.shape)} where its hyperparameters say "
+                f"{list(shape)}; convert or download it again"
+            )
+        return tensor
 
     def skip(self, prefix: str) -> None:
         """Say that the tensors whose names begin so are not needed."""
@@ -82,13 +118,4 @@ class Checkpoint:
                 f"use a file whose types are among {', '.join(FORMATS)}"
             )
         self._unused.pop(name, None)
-        return tensor
-
-    def _shaped(self, name: str, shape: tuple[int, ...]) -> TensorInfo:
-        tensor = self._tensor(name)
-        if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:
-            raise self.refuse(
-                f"has {name} with the shape {list(tensor.shape)} where its hyperparameters say "
-                f"{list(shape)}; convert or download it again"
-            )
         return tensor

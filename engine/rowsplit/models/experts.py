@@ -5,7 +5,9 @@ from typing import Any
 
 from rowsplit.models.blocks import Decoder
 from rowsplit.ops.common.builder import Vector, matrix, size_of, vector
+from rowsplit.ops.dot_gate import dot_gate
 from rowsplit.ops.experts import experts_in, experts_out, hidden_axes
+from rowsplit.ops.glu import glu
 from rowsplit.ops.route import route
 from rowsplit.weights.formats import GROUP
 from rowsplit_partition.graph import Axis, Value
@@ -16,6 +18,15 @@ def choose_experts(model: Decoder, x: Value, scales: Value | None = None) -> Val
     if used > experts:
         raise model.file.refuse(f"uses {used} of {experts} experts; convert it again")
     return route(model, model.linear(x, "ffn_gate_inp", Axis("router", experts)), used, scales)
+
+
+def shared_expert(model: Decoder, x: Value) -> Value:
+    """The expert that every token uses, weighed by a gate of its own."""
+    width = model.file.count("expert_shared_feed_forward_length", model.file.get("feed_forward_length"))
+    ffn = Axis("shared_ffn", width)
+    hidden = glu(model, model.linear(x, "ffn_gate_shexp", ffn), model.linear(x, "ffn_up_shexp", ffn))
+    weighed = dot_gate(model, x, model.vector("ffn_gate_inp_shexp.weight", *x.axes), hidden)
+    return model.linear(weighed, "ffn_down_shexp", model.embed)
 
 
 def mixture(model: Decoder, x: Value, routing: Value | None = None, **gate: Any) -> Value:
@@ -30,9 +41,7 @@ def mixture(model: Decoder, x: Value, routing: Value | None = None, **gate: Any)
         stem: str, rows: tuple[Axis, ...], columns: tuple[Axis, ...], part: int = 0, parts: int = 1
     ) -> Value:
         stack_rows = parts * size_of(rows)
-        tensor = file._shaped(
-            model.tensor_name(f"{stem}.weight"), (expert.size, stack_rows, size_of(columns))
-        )
+        tensor = file.shaped(model.tensor_name(f"{stem}.weight"), (expert.size, stack_rows, size_of(columns)))
         flat = matrix(tensor, (expert, *rows), columns, part * size_of(rows))
         return replace(flat, source=replace(flat.source, stack_rows=stack_rows))
 
@@ -40,7 +49,7 @@ def mixture(model: Decoder, x: Value, routing: Value | None = None, **gate: Any)
         names = [model.tensor_name(f"{stem}.bias") for stem in stems]
         axes = (Axis("expert_row", expert.size * rows),)
         return [
-            vector(n, axes, Vector(file._shaped(n, (expert.size, rows)))) for n in names if file.has(names[0])
+            vector(n, axes, Vector(file.shaped(n, (expert.size, rows)))) for n in names if file.has(names[0])
         ]
 
     if file.has(model.tensor_name("ffn_gate_up_exps.weight")):

@@ -2,14 +2,37 @@
 
 from collections.abc import Mapping
 
-from rowsplit.ops import add, attention, embed, experts, glu, matmul, pick, rms_norm, rope, route, sample
+from rowsplit.ops import (
+    add,
+    attention,
+    conv,
+    delta_rule,
+    dot_gate,
+    embed,
+    excerpt,
+    experts,
+    fused_norm,
+    glu,
+    matmul,
+    pick,
+    rms_norm,
+    rope,
+    route,
+    sample,
+    softcap,
+)
 from rowsplit.ops.common.op import Op
 
 OPS: Mapping[str, Op] = {
     "add": add.OP,
     "attention": attention.OP,
+    "conv": conv.OP,
+    "delta_rule": delta_rule.OP,
+    "dot_gate": dot_gate.OP,
     "embed": embed.OP,
+    "excerpt": excerpt.OP,
     "experts": experts.OP,
+    "fused_norm": fused_norm.OP,
     "glu": glu.OP,
     "matmul": matmul.OP,
     "pick": pick.OP,
@@ -17,4 +40,5 @@ OPS: Mapping[str, Op] = {
     "rope": rope.OP,
     "route": route.OP,
     "sample": sample.OP,
+    "softcap": softcap.OP,
 }

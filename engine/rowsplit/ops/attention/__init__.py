@@ -1,4 +1,4 @@
-"""Causal attention over the paged KV cache, with grouped queries."""
+"""Causal attention over the paged KV cache, with grouped queries, sliding windows and sinks."""
 
 from collections.abc import Sequence
 
@@ -8,34 +8,44 @@ from rowsplit.ops.attention.variants import variant_for
 from rowsplit.ops.common.builder import Builder
 from rowsplit.ops.common.op import Call, Floats, Op
 from rowsplit.ops.common.site import Site
+from rowsplit.ops.rope.cache import decoded
 from rowsplit.program import Launch
 from rowsplit_partition.graph import Signature, Value
 from rowsplit_partition.plan import Task
 
 
-def attention(builder: Builder, q: Value, cache: Value, scale: float | None = None) -> Value:
-    """`scale` multiplies the scores; by default it is one over the root of the head size."""
+def attention(
+    builder: Builder, q: Value, cache: Value, scale: float | None = None, sinks: Value | None = None
+) -> Value:
+    """`scale` multiplies the scores; by default it is one over the root of the head size.
+
+    `sinks` gives each head one more score, which has no value. The window, if any, is the cache's.
+    """
     return builder.node(
         "attention",
-        (q, cache),
+        (q, cache) if sinks is None else (q, cache, sinks),
         q.axes,
         Signature(free=q.axes[0]),
         scale=scale or q.axes[-1].size ** -0.5,
         fan_out=cache.axes[0].fan_out,
+        window=cache.source.window,
     )
 
 
 def _reference(call: Call) -> Floats:
-    q, cache = call.inputs
+    q, cache, *given = call.inputs
+    sinks = given[0] if given else np.full(q.shape[1], -np.inf)
     fan_out = call.attributes["fan_out"]
     served_by = (call.first + np.arange(q.shape[1])) // fan_out - call.first // fan_out
     result = np.empty_like(q)
     for token, queries in enumerate(q):
-        for kv_head, context in enumerate(cache[:, call.tables.slots(token)].astype(float)):
+        slots = call.tables.slots(token, call.attributes["window"])
+        for kv_head, context in enumerate(decoded(cache[:, slots], q.shape[2])):
             heads = served_by == kv_head
             scores = queries[heads] @ context[:, 0].T * call.attributes["scale"]
+            scores = np.column_stack([scores, sinks[heads]])
             weights = np.exp(scores - scores.max(axis=1, keepdims=True))
-            result[token, heads] = weights @ context[:, 1] / weights.sum(axis=1, keepdims=True)
+            result[token, heads] = weights[:, :-1] @ context[:, 1] / weights.sum(axis=1, keepdims=True)
     return result
 
 

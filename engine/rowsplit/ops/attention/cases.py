@@ -1,18 +1,23 @@
 """Cases for attention, which reads what rope wrote over several steps into scattered pages."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from rowsplit.ops.attention import attention
-from rowsplit.ops.common.case import HALVES, Bench, Case, Step
+from rowsplit.ops.common.case import BYTES, HALVES, Bench, Case, Step
 from rowsplit.ops.common.tables import PAGE_TOKENS
 from rowsplit.ops.rope.cases import rotated
 from rowsplit.step import Span
 from rowsplit_partition.graph import Value
 
 
-def _attend(bench: Bench, shape: tuple[int, int, int], extras: bool = False) -> tuple[Value, ...]:
-    return (attention(bench, *rotated(bench, *shape, halved=extras, extras=extras)),)
+def _attend(
+    bench: Bench, shape: tuple[int, int, int], extras: bool = False, kv_type: str = "f16", window: int = 0
+) -> tuple[Value, ...]:
+    """`extras` adds head norms and sinks."""
+    q, cache = rotated(bench, *shape, halved=extras, extras=extras, kv_type=kv_type, window=window)
+    return (attention(bench, q, cache, sinks=bench.vector(q.axes[0]) if extras else None),)
 
 
 def _history(*steps: Mapping[int, int]) -> Iterator[Step]:
@@ -30,20 +35,43 @@ def _history(*steps: Mapping[int, int]) -> Iterator[Step]:
         yield Step(spans)
 
 
+def _sliding(steps: Sequence[Step], window: int) -> list[Step]:
+    """Gives the window pages of its own. Those behind it become page 0, which is never written."""
+
+    def slid(span: Span) -> Span:
+        behind = max(0, span.position + 1 - window) // PAGE_TOKENS
+        return replace(span, window_pages=[0] * behind + [page + 1 for page in span.pages[behind:]])
+
+    return [Step([slid(span) for span in step.spans]) for step in steps]
+
+
+def _variant(
+    shape: tuple[int, int, int], steps: Sequence[Step], kv_type: str, window: int = 0, *, extras: bool = False
+) -> Case:
+    name = "{} heads on {}, of {}".format(*shape) + f", window {window}" * bool(window) + ", sinks" * extras
+    build = partial(_attend, shape=shape, extras=extras, kv_type=kv_type, window=window)
+    tolerance, type_name = (BYTES, "Q8_0") if kv_type == "q8_0" else (HALVES, "")
+    return Case("attention", name, build, _sliding(steps, window) if window else steps, tolerance, type_name)
+
+
 _MIXED = list(_history({0: 1}, {0: 70}, {1: 5, 0: 1}, {2: 1, 0: 30, 1: 9}, {0: 1}, {0: 1, 1: 1, 2: 1}))
 _LONG = list(_history({0: 250}, {0: 250}, {0: 250}, {0: 1}, {0: 2, 1: 1}))
-_SHAPES = (6, 2, 64), (14, 1, 32), (4, 2, 128), (3, 3, 80), (2, 1, 96), (2, 1, 256), (3, 1, 20)
+_SHAPES = (6, 2, 64), (14, 1, 32), (4, 2, 128), (3, 3, 80), (2, 1, 96), (2, 1, 256), (10, 1, 512), (3, 1, 20)
 _8B = partial(_attend, shape=(32, 8, 128))
 
 CASES = (
-    *(
-        Case(
-            "attention", "{} heads on {}, of {}".format(*shape), partial(_attend, shape=shape), _MIXED, HALVES
-        )
-        for shape in _SHAPES
-    ),
+    *(_variant(shape, _MIXED, "f16") for shape in _SHAPES),
+    _variant((6, 2, 64), _MIXED, "f16", 19, extras=True),
+    _variant((2, 1, 256), _LONG, "f16", 600),
+    _variant((4, 2, 128), _LONG, "q8_0"),
+    _variant((3, 3, 80), _MIXED, "q8_0", 32, extras=True),
+    _variant((3, 1, 20), _MIXED, "q8_0"),
     Case(
-        "attention", "normed heads, 750 keys", partial(_attend, shape=(6, 2, 64), extras=True), _LONG, HALVES
+        "attention",
+        "normed heads, sinks, 750 keys",
+        partial(_attend, shape=(6, 2, 64), extras=True),
+        _LONG,
+        HALVES,
     ),
     Case(
         "attention", "32 heads on 8, of 128", _8B, list(_history(*[{0: 512}] * 4, {0: 1})), HALVES, large=True

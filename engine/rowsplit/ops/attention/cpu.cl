@@ -7,8 +7,22 @@
 #define DIM_RUN (DIM_VECTORS % 4 == 0 && AVX512 ? 4 : DIM_VECTORS % 2 == 0 ? 2 : 1)
 #define KEY_RUN 2
 
+#if QUANTIZED
+#if CLANG
+typedef octets loose_octets __attribute__((aligned(1)));
+#define LOAD_CODES(at) to_real(CONVERT(*(__global const loose_octets *)(at), whole, int))
+#else
+#define LOAD_CODES(at) convert_float8(vload8(0, (__global const char *)(at)))
+#endif
+#define LOAD_KEYS(page, token, dim) (LOAD_CODES(CODES(page) + KEY_AT(token, dim)) * widen(LOAD_HALVES((page) + KEY_SCALE_AT(token, dim))))
+#define LOAD_VALUES(page, token, dim) (LOAD_CODES(CODES(page) + VALUE_AT(token, dim)) * widen((halves)(page)[VALUE_SCALE_AT(token, dim)]))
+#else
+#define LOAD_KEYS(page, token, dim) widen(LOAD_HALVES((page) + KEY_AT(token, dim)))
+#define LOAD_VALUES(page, token, dim) widen(LOAD_HALVES((page) + VALUE_AT(token, dim)))
+#endif
+
 OUTLINED void attend_heads(__global float *out, __global const float *q, __global const ushort *cache, __global const int *table,
-                           const int length, const int count, const float scale) {
+                           const int length, const int count, const float scale, __global const float *sinks) {
   real sums[HEADS][DIM_VECTORS], totals[HEADS], weights[HEADS][PAGE_VECTORS];
   float query[HEADS][HEAD_DIM], tops[HEADS], fades[HEADS];
   for (int h = 0; h < HEADS; h++) {
@@ -17,20 +31,23 @@ OUTLINED void attend_heads(__global float *out, __global const float *q, __globa
     tops[h] = NO_SCORE, totals[h] = (real)0.0f;
   }
 
-  for (int first = 0; first < length; first += PAGE_TOKENS) {
+  const int lowest = LOWEST_KEY(length - 1);
+  for (int first = lowest / PAGE_TOKENS * PAGE_TOKENS; first < length; first += PAGE_TOKENS) {
     __global const ushort *page = cache + (size_t)table[first / PAGE_TOKENS] * PAGE_HALVES;
     const int keys = LEAST(PAGE_TOKENS, length - first);
     ROLLED for (int run = 0; run < PAGE_VECTORS; run += KEY_RUN) {
       real scores[HEADS][KEY_RUN] = {{(real)0.0f}};
       for (int dim = 0; dim < HEAD_DIM; dim++) {
-        PREFETCH(page + VALUE_AT(0, dim * PAGE_TOKENS));
+        PREFETCH(page + (VALUE_AT(0, dim * PAGE_TOKENS) >> QUANTIZED));
         UNROLLED for (int i = 0; i < KEY_RUN; i++) {
-          const real key = widen(LOAD_HALVES(page + KEY_AT((run + i) * LANES, dim)));
+          const real key = LOAD_KEYS(page, (run + i) * LANES, dim);
           UNROLLED for (int h = 0; h < HEADS; h++) scores[h][i] = real_mul_add((real)query[h][dim], key, scores[h][i]);
         }
       }
-      UNROLLED for (int i = 0; i < HEADS * KEY_RUN; i++)
-        weights[i / KEY_RUN][run + i % KEY_RUN] = LANE_NUMBERS < keys - (run + i % KEY_RUN) * LANES ? scores[i / KEY_RUN][i % KEY_RUN] : (real)-INFINITY;
+      UNROLLED for (int i = 0; i < HEADS * KEY_RUN; i++) {
+        const whole key = LANE_NUMBERS + first + (run + i % KEY_RUN) * LANES;
+        weights[i / KEY_RUN][run + i % KEY_RUN] = (key < length) & (key >= lowest) ? scores[i / KEY_RUN][i % KEY_RUN] : (real)-INFINITY;
+      }
     }
     UNROLLED for (int h = 0; h < HEADS; h++) {
       real most = (real)tops[h];
@@ -45,16 +62,18 @@ OUTLINED void attend_heads(__global float *out, __global const float *q, __globa
       UNROLLED for (int i = 0; i < HEADS * DIM_RUN; i++) held[i / DIM_RUN][i % DIM_RUN] = sums[i / DIM_RUN][run + i % DIM_RUN] * fades[i / DIM_RUN];
       for (int key = 0; key < keys; key++) {
         UNROLLED for (int i = 0; i < DIM_RUN; i++) {
-          if ((run + i) * LANES % 32 == 0) PREFETCH(next + key * HEAD_DIM + (run + i) * LANES);
-          const real value = widen(LOAD_HALVES(page + VALUE_AT(key, (run + i) * LANES)));
+          if ((run + i) * LANES % 32 == 0) PREFETCH(next + ((key * HEAD_DIM + (run + i) * LANES) >> QUANTIZED));
+          const real value = LOAD_VALUES(page, key, (run + i) * LANES);
           UNROLLED for (int h = 0; h < HEADS; h++) held[h][i] = real_mul_add((real)(((const float *)weights[h])[key]), value, held[h][i]);
         }
       }
       UNROLLED for (int i = 0; i < HEADS * DIM_RUN; i++) sums[i / DIM_RUN][run + i % DIM_RUN] = held[i / DIM_RUN][i % DIM_RUN];
     }
   }
-  for (int h = 0; h < count; h++)
-    for (int i = 0; i < DIM_VECTORS; i++) ((__global real *)out)[h * DIM_VECTORS + i] = sums[h][i] / lanes_sum(totals[h]);
+  for (int h = 0; h < count; h++) {
+    const float total = lanes_sum(totals[h]) + (SINKS ? two_to((real)(sinks[h] * LOG2_E - tops[h])).x : 0.0f);
+    for (int i = 0; i < DIM_VECTORS; i++) ((__global real *)out)[h * DIM_VECTORS + i] = sums[h][i] / total;
+  }
 }
 
 KERNEL attend(ATTENTION_ARGUMENTS, int kv_heads) {
@@ -66,6 +85,7 @@ KERNEL attend(ATTENTION_ARGUMENTS, int kv_heads) {
     SERVED_HEADS(item / batches / tokens);
     const size_t at = (size_t)token * pitch + (served_first + skipped) * HEAD_DIM;
     if (skipped < served)
-      attend_heads(out + at, q + at, cache, pages_of(step, token), position_of(step, token) + 1, LEAST(HEADS, served - skipped), scale);
+      attend_heads(out + at, q + at, cache, TABLE_OF(token), position_of(step, token) + 1, LEAST(HEADS, served - skipped), scale,
+                   SINKS ? sinks + served_first + skipped : sinks);
   }
 }

@@ -3,10 +3,14 @@
 
 #define ATTENTION_ARGUMENTS                                                                                        \
   __global float *out, __global const float *q, __global const ushort *cache, float scale, int first_head, int heads, \
-      int fan_out, int pitch, int pages, __global const int *step
+      int fan_out, int pitch, int pages, __global const float *sinks, __global const int *step
 
 // Finite, so that a run of keys that are all masked changes nothing.
 #define NO_SCORE -1e30f
+
+// A token sees the latest WINDOW keys, or all if that is 0. Pages before the window must not be read.
+#define TABLE_OF(token) (WINDOW ? window_pages_of(step, token) : pages_of(step, token))
+#define LOWEST_KEY(position) (WINDOW ? MOST(0, (position) + 1 - WINDOW) : 0)
 
 // Declares the query heads that the session's KV head number `kv` serves here, and moves to its cache.
 #define SERVED_HEADS(kv)                                                                 \

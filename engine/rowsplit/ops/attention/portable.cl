@@ -3,6 +3,12 @@
 
 #define OWN_DIMS CEIL_DIV(HEAD_DIM, GROUP_SIZE)
 
+#if QUANTIZED
+#define READ(page, WHAT, token, dim) ((float)CODES(page)[WHAT##_AT(token, dim)] * from_half((page)[WHAT##_SCALE_AT(token, dim)]))
+#else
+#define READ(page, WHAT, token, dim) from_half((page)[WHAT##_AT(token, dim)])
+#endif
+
 KERNEL attend(ATTENTION_ARGUMENTS) {
   LOCAL_ARRAY float query[HEAD_DIM], weights[GROUP_SIZE], scratch[GROUP_SCRATCH];
   const int head = first_head + group_id(0), token = group_id(1);
@@ -11,20 +17,27 @@ KERNEL attend(ATTENTION_ARGUMENTS) {
   if (token >= token_count(step)) return;
   const int length = position_of(step, token) + 1;
   const size_t at = (size_t)token * pitch + head * HEAD_DIM;
-  __global const int *table = pages_of(step, token);
+  __global const int *table = TABLE_OF(token);
   cache += (size_t)(head / fan_out - first_head / fan_out) * pages * PAGE_HALVES;
   for (int dim = local_id(); dim < HEAD_DIM; dim += GROUP_SIZE) query[dim] = q[at + dim] * scale;
   group_barrier();
 
   float top = NO_SCORE, total = 0.0f, sums[OWN_DIMS] = {0.0f};
-  for (int first = 0; first < length; first += GROUP_SIZE) {
+  for (int first = LOWEST_KEY(length - 1); first < length; first += GROUP_SIZE) {
     const int key = first + local_id();
     float score = -INFINITY;
     if (key < length) {
       __global const ushort *page = cache + (size_t)table[key / PAGE_TOKENS] * PAGE_HALVES;
       score = 0.0f;
 #if KEYS_BY_DIM || HEAD_DIM % 8
-      for (int dim = 0; dim < HEAD_DIM; dim++) score = mul_add(query[dim], from_half(page[KEY_AT(key % PAGE_TOKENS, dim)]), score);
+      for (int dim = 0; dim < HEAD_DIM; dim++) score = mul_add(query[dim], READ(page, KEY, key % PAGE_TOKENS, dim), score);
+#elif QUANTIZED
+      UNROLLED for (int dim = 0; dim < HEAD_DIM; dim += 8) {
+        const uint2 eight = *(__global const uint2 *)(CODES(page) + KEY_AT(key % PAGE_TOKENS, dim));
+        float sum = 0.0f;
+        UNROLLED for (int i = 0; i < 8; i++) sum = mul_add(query[dim + i], signed_byte_value(i < 4 ? eight.x : eight.y, i % 4), sum);
+        score = mul_add(sum, from_half(page[KEY_SCALE_AT(key % PAGE_TOKENS, dim)]), score);
+      }
 #else
       UNROLLED for (int dim = 0; dim < HEAD_DIM; dim += 8) {
         const uint4 eight = *(__global const uint4 *)(page + KEY_AT(key % PAGE_TOKENS, dim));
@@ -42,12 +55,13 @@ KERNEL attend(ATTENTION_ARGUMENTS) {
       float sum = sums[i] * fade;
 #pragma unroll 8
       for (int other = first; other < LEAST(first + GROUP_SIZE, length); other++) {
-        const ushort value = cache[(size_t)table[other / PAGE_TOKENS] * PAGE_HALVES + VALUE_AT(other % PAGE_TOKENS, dim)];
-        sum = mul_add(weights[other - first], from_half(value), sum);
+        __global const ushort *page = cache + (size_t)table[other / PAGE_TOKENS] * PAGE_HALVES;
+        sum = mul_add(weights[other - first], READ(page, VALUE, other % PAGE_TOKENS, dim), sum);
       }
       sums[i] = sum;
     }
   }
+  if (SINKS) total += two_to(sinks[head] * LOG2_E - top);
   for (int i = 0; i < OWN_DIMS; i++)
     if (i * GROUP_SIZE + local_id() < HEAD_DIM) out[at + i * GROUP_SIZE + local_id()] = sums[i] / total;
 }

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
+import numpy as np
+
+from rowsplit.step import Limits
 from rowsplit.weights.formats import FORMATS, Format
 from rowsplit.weights.header import TensorInfo
 from rowsplit_partition.graph import Axis, Graph, Kind, Node, Signature, Value
@@ -35,6 +38,26 @@ class Vector:
     literal: tuple[float, ...] = ()
 
 
+@dataclass(frozen=True)
+class State:
+    """What a layer keeps between steps: an entry for each head in each slot."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    """Of an entry, as the references see it. Kernels lay the same bytes out in their own way."""
+    window: int = 0
+    """If not 0, only a sequence's latest so many tokens have a slot."""
+    recurrent: bool = False
+    """A slot is for a sequence, and not for a token."""
+    copy_of: str | None = None
+    """Names a state that always has the same contents. A session keeps equal parts of the two once."""
+
+    def slots(self, limits: Limits) -> int:
+        if self.recurrent:
+            return limits.states
+        return (limits.window_pages if self.window else limits.pages) * limits.page_tokens
+
+
 def size_of(axes: tuple[Axis, ...]) -> int:
     return prod(axis.size for axis in axes)
 
@@ -49,6 +72,16 @@ def matrix(
 
 def vector(name: str, axes: tuple[Axis, ...], source: Vector) -> Value:
     return Value(name, axes, 4 * size_of(axes), Kind.WEIGHT, source)
+
+
+def constant(number: float) -> Value:
+    return vector(f"constant.{number}", (Axis("one", 1),), Vector(literal=(number,)))
+
+
+def state(name: str, axes: tuple[Axis, ...], source: State) -> Value:
+    """The first axis is that of the heads."""
+    size_bytes = axes[0].size * prod(source.shape) * np.dtype(source.dtype).itemsize
+    return Value(name, axes, size_bytes, Kind.STATE, source)
 
 
 def activation(name: str, axes: tuple[Axis, ...]) -> Value:

@@ -10,7 +10,7 @@ from typing import Literal
 
 from rowsplit.device import Device
 from rowsplit.ops.common.builder import BODY, SAMPLE, Matrix, size_of
-from rowsplit.ops.common.tables import DRAWS, OUTPUT_COUNT, PAGE_TOKENS, STEP, TOKEN_COUNT
+from rowsplit.ops.common.tables import DRAWS, OUTPUT_COUNT, STEP, TOKEN_COUNT
 from rowsplit.program import Argument, Buffer, Kernel, Launch, Load
 from rowsplit.step import Limits
 from rowsplit_partition.chunks import Range, pitch_bytes
@@ -98,9 +98,10 @@ class Site:
         if value.kind is Kind.ACTIVATION:
             return self.homes[value]
         if value.kind is Kind.STATE:
-            size = task.held_bytes(value, self.rank) * self.limits.pages * PAGE_TOKENS
-            self.holdings.buffers[value.name] = Buffer(size, "kv")
-            return value.name
+            name = f"{value.source.copy_of or value.name}[{task.part(value, self.rank)}]"
+            size = task.held_bytes(value, self.rank) * value.source.slots(self.limits)
+            self.holdings.buffers[name] = Buffer(size, "kv")
+            return name
         return self._matrix(task, value) if isinstance(value.source, Matrix) else self._vector(value)
 
     def optional(self, task: Task, value: Value | None) -> str | None:

@@ -17,8 +17,21 @@ INLINE int output_token(__global const int *step, const int output) {
   return step[HEADER_WORDS + 3 * token_count(step) + output];
 }
 
-// A layer's cache holds, for each KV head and page, the page's keys and then its values, in halves.
-// Values go token by token. So do keys on a GPU; on a CPU they go dimension by dimension.
-#define PAGE_HALVES (2 * PAGE_TOKENS * HEAD_DIM)
-#define KEY_AT(token, dim) (KEYS_BY_DIM ? (dim) * PAGE_TOKENS + (token) : (token) * HEAD_DIM + (dim))
-#define VALUE_AT(token, dim) ((PAGE_TOKENS + (token)) * HEAD_DIM + (dim))
+// The same for a layer with a sliding window, whose pages are in a pool of their own.
+INLINE __global const int *window_pages_of(__global const int *step, const int token) {
+  return pages_of(step, token) + pages_of(step, token)[-1];
+}
+
+// A span's tokens, and the slots of its recurrent state (see Carry). A negative source means zeros.
+typedef struct {
+  int first, count, source, target, snapshot, snapshot_tokens;
+} span;
+
+INLINE span span_before(__global const int *pages) {
+  const span found = {pages[-7], pages[-6], pages[-5], pages[-4], pages[-3], pages[-2]};
+  return found;
+}
+INLINE int span_count(__global const int *step) { return step[3]; }
+INLINE span span_at(__global const int *step, const int index) {
+  return span_before(step + step[HEADER_WORDS + 3 * token_count(step) + output_count(step) + index]);
+}

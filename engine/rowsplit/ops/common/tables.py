@@ -1,9 +1,9 @@
 """The int32 tables that hold all that changes between steps, so that a recorded batch can be replayed.
 
-Both begin with the token count, the output count, the base of the fence numbers and a spare word.
-`step` goes on with an id and a position per token, each token's offset to its pages, the token of
-each output, and the pages. `draws` goes on with DRAW_WORDS per row, and then their edits and masks.
-tables.cl and sample.cl read them.
+Both begin with the token count, the output count, the base of the fence numbers and the span count.
+`step` goes on with an id and a position per token, each token's offset to its span's pages, the token of
+each output, each span's offset to its pages, and for each span SPAN_WORDS, its pages and its window's pages.
+`draws` goes on with DRAW_WORDS per row, and then their edits and masks. tables.cl and sample.cl read them.
 """
 
 import math
@@ -14,12 +14,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from rowsplit.step import Draw, Edits, Limits, Span
+from rowsplit.step import Carry, Draw, Edits, Limits, Span
 
 STEP, DRAWS = "step", "draws"
 PAGE_TOKENS = 32
 HEADER_WORDS = 4
-TOKEN_COUNT, OUTPUT_COUNT, FENCE_BASE = range(3)
+TOKEN_COUNT, OUTPUT_COUNT, FENCE_BASE, SPAN_COUNT = range(4)
+SPAN_WORDS = 7
+"""The first token, the token count, a Carry, and the offset from the pages to the window's pages."""
 DRAW_WORDS = 12
 _DRAW = struct.Struct("<fiffQiii12x")
 
@@ -28,10 +30,10 @@ Table = NDArray[np.int32]
 
 def table_bytes(limits: Limits) -> dict[str, int]:
     """The most that each table can hold."""
-    pages = limits.step_outputs * -(-limits.context // PAGE_TOKENS)
+    per_span = 1 + SPAN_WORDS + (2 if limits.window else 1) * -(-limits.context // PAGE_TOKENS)
     per_draw = DRAW_WORDS + 3 * limits.vocab + -(-limits.vocab // 32)
     return {
-        STEP: 4 * (HEADER_WORDS + 3 * limits.step_tokens + limits.step_outputs + pages),
+        STEP: 4 * (HEADER_WORDS + 3 * limits.step_tokens + limits.step_outputs * (1 + per_span)),
         DRAWS: 4 * (HEADER_WORDS + limits.step_outputs * per_draw),
     }
 
@@ -39,23 +41,31 @@ def table_bytes(limits: Limits) -> dict[str, int]:
 def step_table(spans: Sequence[Span]) -> Table:
     count, outputs = sum(len(span.tokens) for span in spans), sum(span.outputs for span in spans)
     page_counts = [-(-(span.position + len(span.tokens)) // PAGE_TOKENS) for span in spans]
-    pages_at = HEADER_WORDS + 3 * count + outputs
-    table = np.empty(pages_at + sum(page_counts), np.int32)
+    windows = [0 if s.window_pages is None else pages for s, pages in zip(spans, page_counts, strict=True)]
+    end = HEADER_WORDS + 3 * count + outputs + len(spans)
+    table = np.empty(end + SPAN_WORDS * len(spans) + sum(page_counts) + sum(windows), np.int32)
     ids: list[int] = []
     positions: list[int] = []
     offsets: list[int] = []
     output_tokens: list[int] = []
-    for span, page_count in zip(spans, page_counts, strict=True):
-        ids += span.tokens
-        positions += range(span.position, span.position + len(span.tokens))
-        offsets += [pages_at] * len(span.tokens)
-        output_tokens += range(len(ids) - span.outputs, len(ids))
+    span_offsets: list[int] = []
+    for span, page_count, window_count in zip(spans, page_counts, windows, strict=True):
+        pages_at, length, carry = end + SPAN_WORDS, len(span.tokens), span.carry
+        slots = carry.source, carry.target, carry.snapshot, carry.snapshot_tokens
+        table[end:pages_at] = len(ids), length, *slots, window_count
+        end = pages_at + page_count + window_count
         table[pages_at : pages_at + page_count] = span.pages[:page_count]
-        pages_at += page_count
-    table[:HEADER_WORDS] = count, outputs, 0, 0
+        if span.window_pages is not None:
+            table[pages_at + page_count : end] = span.window_pages[:page_count]
+        ids += span.tokens
+        positions += range(span.position, span.position + length)
+        offsets += [pages_at] * length
+        output_tokens += range(len(ids) - span.outputs, len(ids))
+        span_offsets.append(pages_at)
+    table[:HEADER_WORDS] = count, outputs, 0, len(spans)
     body = table[HEADER_WORDS:]
     body[: 2 * count : 2], body[1 : 2 * count : 2] = ids, positions
-    body[2 * count : 3 * count + outputs] = offsets + output_tokens
+    body[2 * count : 3 * count + outputs + len(spans)] = offsets + output_tokens + span_offsets
     return table
 
 
@@ -84,6 +94,8 @@ class Tables:
 
     step: Table
     draws: Table
+    context: int = 0
+    """The longest sequence."""
 
     @property
     def ids(self) -> Table:
@@ -97,10 +109,18 @@ class Tables:
     def output_tokens(self) -> Table:
         return self.step[HEADER_WORDS + 3 * self.step[TOKEN_COUNT] :][: self.step[OUTPUT_COUNT]]
 
-    def slots(self, token: int) -> NDArray[np.intp]:
-        """The KV slot of every position of a token's sequence, up to its own."""
-        pages = self.step[self.step[HEADER_WORDS + 2 * self.step[TOKEN_COUNT] + token] :]
-        positions = np.arange(self.positions[token] + 1)
+    @property
+    def spans(self) -> list[tuple[range, Carry]]:
+        """The tokens of each span, and its slots."""
+        offsets = self.step[HEADER_WORDS + 3 * self.step[TOKEN_COUNT] + self.step[OUTPUT_COUNT] :]
+        words = (self.step[at - SPAN_WORDS : at - 1].tolist() for at in offsets[: self.step[SPAN_COUNT]])
+        return [(range(first, first + count), Carry(*slots)) for first, count, *slots in words]
+
+    def slots(self, token: int, window: int = 0) -> NDArray[np.intp]:
+        """The KV slot of every position that a token sees, up to its own."""
+        at, stop = self.step[HEADER_WORDS + 2 * self.step[TOKEN_COUNT] + token], self.positions[token] + 1
+        pages = self.step[at + (self.step[at - 1] if window else 0) :]
+        positions = np.arange(max(0, stop - window) if window else 0, stop)
         return np.add(pages[positions // PAGE_TOKENS] * PAGE_TOKENS, positions % PAGE_TOKENS, dtype=np.intp)
 
     def draw(self, row: int, vocab: int) -> Draw:

@@ -17,10 +17,10 @@ from rowsplit_partition.graph import Signature, Value
 from rowsplit_partition.plan import Task
 
 
-def embed(builder: Builder, table: Value, drawn: Value) -> Value:
+def embed(builder: Builder, table: Value, drawn: Value, scale: float = 1.0) -> Value:
     """`drawn` holds the tokens that the last step drew, for which negative ids stand."""
     signature = Signature(summed=table.axes[0], summed_granule=TILE_ROWS)
-    return builder.node("embed", (table, drawn), table.axes[1:], signature)
+    return builder.node("embed", (table, drawn), table.axes[1:], signature, scale=scale)
 
 
 def _reference(call: Call) -> Floats:
@@ -30,7 +30,9 @@ def _reference(call: Call) -> Floats:
         - call.first
     )
     here = (rows >= 0) & (rows < len(table))
-    return np.where(here[:, None], table[np.where(here, rows, 0)], -0.0)
+    found: Floats = table[np.where(here, rows, 0)] * call.attributes["scale"]
+    found[~here] = -0.0
+    return found
 
 
 def _launches(site: Site, tasks: Sequence[Task]) -> list[Launch]:
@@ -57,7 +59,7 @@ def _launches(site: Site, tasks: Sequence[Task]) -> list[Launch]:
             site.row_groups(chosen, -(-len(columns) // 4)),
             task.node.output.name,
             *(*site.destination(task), site.buffer(task, table), rows.start, len(rows), len(columns)),
-            *(site.homes[drawn], pitch(drawn), STEP),
+            *(float(task.node.attributes["scale"]), site.homes[drawn], pitch(drawn), STEP),
         )
     ]
 

@@ -17,7 +17,9 @@ def _look_up(bench: Bench, type_name: str) -> tuple[Value, ...]:
     width = 3 * entry.block_weights if entry.quantized else 70
     bench.inputs[last_draws] = lambda random, rows: random.integers(_VOCAB, size=(rows, 1)).astype(float)
     return (
-        embed(bench, bench.matrix(type_name, (Axis("vocab", _VOCAB),), (Axis("embed", width),)), last_draws),
+        embed(
+            bench, bench.matrix(type_name, (Axis("vocab", _VOCAB),), (Axis("embed", width),)), last_draws, 1.5
+        ),
     )
 
 

@@ -3,7 +3,7 @@
 // shares one token; a work-item decodes a quad at a time.
 
 KERNEL embed(__global float *out, int out_first, int pitch, __global const uchar *table, int first_row, int rows, int columns,
-             __global const float *drawn, int drawn_pitch, __global const int *step) {
+             float factor, __global const float *drawn, int drawn_pitch, __global const int *step) {
   const int token = group_id(1);
   launch_next();
   await_previous();
@@ -16,6 +16,6 @@ KERNEL embed(__global float *out, int out_first, int pitch, __global const uchar
     const int group = quad / 8;
     const block b = {table + group / BLOCK_GROUPS(FORMAT_0) * TILE_BLOCK_BYTES(FORMAT_0), row & (TILE_ROWS - 1)};
     UNROLLED for (int i = 0; i < 4; i++)
-      if (4 * quad + i < columns) out[4 * quad + i] = here ? weight(FORMAT_0, b, group % BLOCK_GROUPS(FORMAT_0), quad / 4 % 2, quad % 4, i) : -0.0f;
+      if (4 * quad + i < columns) out[4 * quad + i] = here ? weight(FORMAT_0, b, group % BLOCK_GROUPS(FORMAT_0), quad / 4 % 2, quad % 4, i) * factor : -0.0f;
   }
 }

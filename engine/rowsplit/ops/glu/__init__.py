@@ -1,7 +1,7 @@
-"""The gate of a feed-forward block: silu(gate) * up."""
+"""The gate of a feed-forward block: a function of `gate`, times `up`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,20 +12,38 @@ from rowsplit.program import Argument, Launch
 from rowsplit_partition.graph import Signature, Value
 from rowsplit_partition.plan import Task
 
+Function = Literal["silu", "gelu", "sigmoid", "clamped"]
+"""`gelu` is the form with tanh. `clamped` is gpt-oss's, which bounds both inputs and adds one to `up`."""
 
-def glu(builder: Builder, gate: Value, up: Value) -> Value:
-    return builder.node("glu", (gate, up), gate.axes, Signature(free=gate.axes[0]))
+_CLAMP = 7.0
+
+
+def glu(builder: Builder, gate: Value, up: Value, function: Function = "silu") -> Value:
+    return builder.node("glu", (gate, up), gate.axes, Signature(free=gate.axes[0]), function=function)
+
+
+def sigmoid(x: Floats) -> Floats:
+    result: Floats = np.exp(-np.logaddexp(0, -x))
+    return result
 
 
 def gated(gate: Floats, up: Floats, attributes: Mapping[str, Any]) -> Floats:
     """The reference for a node with these attributes, also where another op fuses the gate."""
-    result: Floats = gate * np.exp(-np.logaddexp(0, -gate)) * up
+    function = attributes.get("function", "silu")
+    steep = gate
+    if function == "gelu":
+        steep = np.sqrt(8 / np.pi) * (gate + 0.044715 * gate**3)
+    elif function == "clamped":
+        gate, up = np.minimum(gate, _CLAMP), np.clip(up, -_CLAMP, _CLAMP) + 1
+        steep = 1.702 * gate
+    result: Floats = sigmoid(steep) * up * (1 if function == "sigmoid" else gate)
     return result
 
 
 def gate_defines(attributes: Mapping[str, Any]) -> dict[str, Any]:
     """What gated.cl needs to know of a node with these attributes; no attributes mean silu."""
-    return {}
+    function = attributes.get("function", "silu")
+    return {} if function == "silu" else {f"GATE_{function.upper()}": 1}
 
 
 def _reference(call: Call) -> Floats:
@@ -36,7 +54,10 @@ def _launches(site: Site, tasks: Sequence[Task]) -> list[Launch]:
     (task,) = tasks
     output = task.node.output
     part = site.columns(task, output)
-    chosen = kernel("glu", *SCALAR, "glu/gated.cl", "glu/glu.cl", group_size=site.device.group_size(256))
+    files = (*SCALAR, "glu/gated.cl", "glu/glu.cl")
+    chosen = kernel(
+        "glu", *files, group_size=site.device.group_size(256), **gate_defines(task.node.attributes)
+    )
     buffers = (site.homes[value] for value in (output, *task.node.inputs))
     arguments: tuple[Argument, ...] = (*buffers, part.start, part.stop, pitch(output), *site.counts)
     return [site.launch(chosen, site.row_groups(chosen, len(part)), output.name, *arguments)]

@@ -1,3 +1,16 @@
 // The gate of a feed-forward block, for the glu kernel and for the matmuls that fuse it.
 
-INLINE real gated(const real gate, const real up) { return gate / (1.0f + two_to(-LOG2_E * gate)) * up; }
+INLINE real times_sigmoid(const real factor, const real x) { return factor / (1.0f + two_to(-LOG2_E * x)); }
+
+INLINE real gated(const real gate, const real up) {
+#if defined(GATE_GELU)
+  return times_sigmoid(gate, gate * (1.59576912f + 0.0713548163f * gate * gate)) * up;
+#elif defined(GATE_SIGMOID)
+  return times_sigmoid(up, gate);
+#elif defined(GATE_CLAMPED)
+  const real low = gate > 7.0f ? (real)7.0f : gate;
+  return times_sigmoid(low, 1.702f * low) * ((up > 7.0f ? (real)7.0f : up < -7.0f ? (real)-7.0f : up) + 1.0f);
+#else
+  return times_sigmoid(gate, gate) * up;
+#endif
+}

@@ -1,4 +1,4 @@
-// out = silu(gate) * up, for columns first..end. Group (i, row) takes every group_count(0)-th run of them.
+// out = gated(gate, up), for columns first..end. Group (i, row) takes every group_count(0)-th run of them.
 
 KERNEL glu(__global float *out, __global const float *gate, __global const float *up, int first, int end, int pitch,
            __global const int *counts, int count_at) {

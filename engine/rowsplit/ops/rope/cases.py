@@ -4,7 +4,8 @@ from functools import partial
 
 from rowsplit.ops.common.builder import Vector, vector
 from rowsplit.ops.common.case import ROUNDING, Bench, Case, Step
-from rowsplit.ops.rope import Rotation, kv_cache, rope
+from rowsplit.ops.rope import Rotation, rope
+from rowsplit.ops.rope.cache import kv_cache
 from rowsplit.step import Span
 from rowsplit_partition.graph import Axis, Value
 
@@ -18,6 +19,8 @@ def rotated(
     width: int = 0,
     halved: bool = False,
     extras: bool = False,
+    kv_type: str = "f16",
+    window: int = 0,
 ) -> tuple[Value, Value]:
     """Rotated queries and their cache. `extras` adds head norms, divisors and a magnitude."""
     head, head_dim, pair = Axis("head", heads), Axis("head_dim", size), Axis("pair", (width or size) // 2)
@@ -27,8 +30,8 @@ def rotated(
     rotation = Rotation(turns, halved, bench.vector(pair), 1.2) if extras else Rotation(turns, halved)
     norms = (bench.vector(head_dim), bench.vector(head_dim)) if extras else None
     q, k, v = (bench.input(axis, head_dim) for axis in (head, kv_head, kv_head))
-    cache = kv_cache(bench, kv_head, head_dim)
-    return rope(bench, (q, k, v), cache, rotation, norms, 1e-6), cache
+    cache = kv_cache(bench, kv_head, head_dim, kv_type, window)
+    return rope(bench, (q, k, v), cache, rotation, norms, 1e-6, norm_values=extras), cache
 
 
 def _queries(bench: Bench, shape: tuple[int, int, int], **options: bool | int) -> tuple[Value, ...]:

@@ -1,0 +1,63 @@
+"""A pool of slots that hang on KV pages: a window's KV for the page's tokens, or the state after them.
+
+A slot is free, pinned by those who use it, or idle (attached, unpinned, and taken once none is free).
+"""
+
+from collections import OrderedDict
+
+
+class AttachedPool:
+    def __init__(self, slots: int) -> None:
+        self.size = slots
+        self._free = list(reversed(range(slots)))
+        self._pins = [0] * slots
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._slots: dict[int, int] = {}
+        self._pages: dict[int, int] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    def __contains__(self, page: int) -> bool:
+        return page in self._slots
+
+    def take(self, page: int | None = None) -> int:
+        """A pinned slot, which must be available, attached to the page if one is given."""
+        if not self._free:
+            self.detach(self._pages[next(iter(self._idle))])
+        slot = self._free.pop()
+        self._pins[slot] = 1
+        if page is not None:
+            self._slots[page], self._pages[slot] = slot, page
+        return slot
+
+    def pin(self, page: int) -> int:
+        """The page's slot."""
+        slot = self._slots[page]
+        self._idle.pop(slot, None)
+        self._pins[slot] += 1
+        return slot
+
+    def unpin(self, slot: int) -> None:
+        self._pins[slot] -= 1
+        if self._pins[slot]:
+            return
+        if slot in self._pages:
+            self._idle[slot] = None
+        else:
+            self._free.append(slot)
+
+    def demote(self, page: int) -> None:
+        """Make the page's slot, if it has an idle one, the first to go."""
+        if self._slots.get(page) in self._idle:
+            self._idle.move_to_end(self._slots[page], last=False)
+
+    def detach(self, page: int) -> None:
+        slot = self._slots.pop(page, None)
+        if slot is None:
+            return
+        del self._pages[slot]
+        if not self._pins[slot]:
+            del self._idle[slot]
+            self._free.append(slot)

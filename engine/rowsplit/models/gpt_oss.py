@@ -1,0 +1,19 @@
+"""gpt-oss: attention sinks, a window in every other layer, and experts with biases and a clamped gate."""
+
+from rowsplit.models.blocks import Decoder
+from rowsplit.models.experts import mixture
+from rowsplit.models.rotation import rotation
+from rowsplit_partition.graph import Graph
+
+
+def gpt_oss(model: Decoder) -> Graph:
+    x = model.tokens()
+    for _ in model.layers():
+        head, _, head_dim = heads = model.heads()
+        qkv = model.qkv(model.norm(x, "attn_norm"), heads)
+        turning = rotation(model.file, head_dim.size, halved=True, whole_ramp=False)
+        cache = model.cache(heads, model.window(period=2))
+        attended = model.attend(qkv, cache, turning, sinks=model.vector("attn_sinks.weight", head))
+        x = model.outputs_only(model.residual(x, model.linear(attended, "attn_output", model.embed)))
+        x = model.residual(x, mixture(model, model.norm(x, "post_attention_norm"), function="clamped"))
+    return model.finish(x)

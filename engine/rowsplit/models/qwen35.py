@@ -1,0 +1,74 @@
+"""Qwen3.5: Gated DeltaNet, with gated attention in every fourth layer; dense, or with experts."""
+
+from rowsplit.models.blocks import Decoder
+from rowsplit.models.experts import mixture, shared_expert
+from rowsplit.models.rotation import rotation
+from rowsplit.ops.conv import conv
+from rowsplit.ops.delta_rule import HEAD_GRANULE, LARGEST_HEAD, delta_rule
+from rowsplit.ops.excerpt import excerpt
+from rowsplit.ops.fused_norm import fused_norm
+from rowsplit.ops.glu import glu
+from rowsplit_partition.graph import Axis, Graph, Signature, Value
+
+_MOST_TAPS = 16
+
+
+def qwen35(model: Decoder) -> Graph:
+    x = model.tokens()
+    for layer in model.layers():
+        by_turn = (layer + 1) % model.file.count("full_attention_interval", 4) != 0
+        mixer = _delta_net if model.file.flag("attention.recurrent_layers", by_turn, layer) else _attention
+        x = model.outputs_only(model.residual(x, mixer(model, model.norm(x, "attn_norm"))))
+        normed = model.norm(x, "post_attention_norm")
+        if model.file.get("expert_count"):
+            x = model.residual(x, shared_expert(model, normed))
+            x = model.residual(x, mixture(model, normed))
+        else:
+            x = model.residual(x, model.feed_forward(normed))
+    return model.finish(x)
+
+
+def _attention(model: Decoder, x: Value) -> Value:
+    head, kv_head, head_dim = heads = model.heads()
+    both = model.linear(x, "attn_q", head, Axis("query_or_gate", 2), head_dim)
+    k, v = (model.linear(x, stem, kv_head, head_dim) for stem in ("attn_k", "attn_v"))
+    q, gate = excerpt(model, both, 0, "query"), excerpt(model, both, 1, "gate")
+    # The positions of text are equal on all of multimodal RoPE's axes, which makes it the plain kind.
+    turning = rotation(model.file, head_dim.size, halved=True)
+    attended = model.attend((q, k, v), model.cache(heads), turning, model.head_norms(head_dim))
+    return model.linear(glu(model, gate, attended, "sigmoid"), "attn_output", model.embed)
+
+
+def _delta_net(model: Decoder, x: Value) -> Value:
+    """GGUF deals value heads to key heads in turn, so a run of value heads needs all queries and keys."""
+    file = model.file
+    heads, key_heads = file.count("ssm.time_step_rank"), file.count("ssm.group_count")
+    size, taps = file.count("ssm.state_size"), file.count("ssm.conv_kernel")
+    if size % HEAD_GRANULE or size > LARGEST_HEAD or file.count("ssm.inner_size") != heads * size:
+        raise file.refuse(
+            f"has DeltaNet heads that rowsplit cannot run; keys and values need one size, "
+            f"a multiple of {HEAD_GRANULE} up to {LARGEST_HEAD}"
+        )
+    if heads % key_heads or not 1 < taps <= _MOST_TAPS:
+        raise file.refuse(f"has {heads} DeltaNet heads on {key_heads}, with {taps} taps; convert it again")
+    head_dim, tap, gate = Axis("head_dim", size), Axis("tap", taps), Axis("gate", heads)
+    parts = (Axis("query_or_key_head", 2 * key_heads), head_dim), (Axis("value_head", heads), head_dim)
+
+    qk, v = model.fused(x, "attn_qkv", *parts)
+    z = model.linear(x, "attn_gate", *v.axes)
+    # A few rows each: every session computes them all, which is quicker than to gather them.
+    alpha, beta = (
+        model.node("matmul", (x, weight), (gate,), Signature(), stem)
+        for stem in ("ssm_alpha", "ssm_beta")
+        for weight in [file.matrix(model.tensor_name(f"{stem}.weight"), (gate,), x.axes)]
+    )
+    qk_taps, v_taps = file.vectors(model.tensor_name("ssm_conv1d.weight"), parts, tap)
+    qk, v = conv(model, qk, qk_taps, unit_heads=True), conv(model, v, v_taps)
+    fade = model.vector("ssm_a", gate), model.vector("ssm_dt.bias", gate)
+    answers, weights = (
+        delta_rule(model, qk, v, (alpha, beta), fade),
+        model.vector("ssm_norm.weight", head_dim),
+    )
+    return model.linear(
+        fused_norm(model, answers, weights, model.epsilon, "ssm_norm", gate=z), "ssm_out", model.embed
+    )

@@ -1,0 +1,69 @@
+"""A short causal convolution over each channel's latest tokens, then silu. It keeps the earlier inputs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rowsplit.ops.common.builder import Builder, State, state
+from rowsplit.ops.common.op import Call, Floats, Op
+from rowsplit.ops.common.site import SCALAR, Site, kernel, pitch
+from rowsplit.ops.common.tables import STEP
+from rowsplit.ops.glu import sigmoid
+from rowsplit.program import Launch
+from rowsplit.step import NO_STATE
+from rowsplit_partition.graph import Axis, Signature, Value
+from rowsplit_partition.plan import Task
+
+_LENGTH_EPSILON = 1e-6
+
+
+def conv(builder: Builder, x: Value, weights: Value, *, unit_heads: bool = False) -> Value:
+    """`x` has heads, and `weights` a last axis of taps, oldest first. `unit_heads` gives each length one."""
+    head, head_dim = x.axes
+    earlier = Axis("earlier", weights.axes[-1].size - 1)
+    source = State("float32", (earlier.size, head_dim.size), recurrent=True)
+    kept = state(builder.name("conv_state"), (head, earlier, head_dim), source)
+    return builder.node("conv", (x, weights, kept), x.axes, Signature(free=head), unit_heads=unit_heads)
+
+
+def _reference(call: Call) -> Floats:
+    x, weights, kept = call.inputs
+    earlier, sums = kept.shape[2], np.empty_like(x)
+    for tokens, carry in call.tables.spans:
+        before = np.zeros_like(kept[:, 0]) if carry.source == NO_STATE else kept[:, carry.source]
+        inputs = np.concatenate([before.swapaxes(0, 1), x[tokens]])
+        sums[tokens] = sum(inputs[tap : tap + len(tokens)] * weights[..., tap] for tap in range(earlier + 1))
+        kept[:, carry.target] = inputs[len(tokens) :].swapaxes(0, 1)
+        if carry.snapshot_tokens:
+            kept[:, carry.snapshot] = inputs[carry.snapshot_tokens :][:earlier].swapaxes(0, 1)
+    y: Floats = sums * sigmoid(sums)
+    if call.attributes["unit_heads"]:
+        y /= np.sqrt((y * y).sum(axis=-1, keepdims=True) + _LENGTH_EPSILON)
+    return y
+
+
+def _launches(site: Site, tasks: Sequence[Task]) -> list[Launch]:
+    (task,) = tasks
+    node = task.node
+    x, weights, _ = node.inputs
+    heads = task.part(x, site.rank)
+    chosen = kernel(
+        "conv",
+        *(*SCALAR, "common/group.cl", "common/tables.cl", "glu/gated.cl", "conv/conv.cl"),
+        group_size=site.device.group_size(32),
+        HEAD_DIM=x.axes[1].size,
+        TAPS=weights.axes[-1].size,
+    )
+    return [
+        site.launch(
+            chosen,
+            (len(heads), site.rows),
+            node.output.name,
+            *(site.buffer(task, value) for value in (node.output, *node.inputs)),
+            *(int(node.attributes["unit_heads"]), _LENGTH_EPSILON),
+            *(heads.start, site.limits.states, pitch(x), STEP),
+        )
+    ]
+
+
+OP = Op(_reference, _launches)

@@ -1,0 +1,42 @@
+"""Cases for conv, over steps that carry state on, take snapshots of it and start from those."""
+
+from functools import partial
+
+from rowsplit.ops.common.case import ROUNDING, Bench, Case, Step
+from rowsplit.ops.conv import conv
+from rowsplit.step import NO_STATE, Carry, Span
+from rowsplit_partition.graph import Axis, Value
+
+
+def _step(*spans: tuple[int, Carry]) -> Step:
+    return Step([Span([0] * count, 0, [0] * 16, 0, carry=carry) for count, carry in spans])
+
+
+CARRIED = (
+    _step((1, Carry(NO_STATE, 2))),
+    _step((2, Carry(2, 2, 0, 1)), (45, Carry(NO_STATE, 1, 3, 32))),
+    _step((1, Carry(1, 1)), (5, Carry(3, 4)), (19, Carry(3, 5, 6, 19)), (3, Carry(0, 7)), (1, Carry(2, 2))),
+    _step((1, Carry(6, 6))),
+    _step((1, Carry(4, 4)), (1, Carry(5, 5)), (4, Carry(NO_STATE, 1))),
+)
+PREFILL_AND_DECODE = _step((512, Carry(NO_STATE, 0))), _step((1, Carry(0, 0)))
+
+
+def _conv(bench: Bench, heads: int, size: int, taps: int = 4) -> tuple[Value, ...]:
+    axes = Axis("head", heads), Axis("head_dim", size)
+    x, weights = bench.input(*axes), bench.vector(*axes, Axis("tap", taps))
+    return conv(bench, x, weights), conv(bench, x, weights, unit_heads=True)
+
+
+CASES = (
+    Case("conv", "5 heads of 32", partial(_conv, heads=5, size=32), CARRIED, ROUNDING),
+    Case("conv", "2 taps, heads of 48", partial(_conv, heads=6, size=48, taps=2), CARRIED, ROUNDING),
+    Case(
+        "conv",
+        "32 heads of 128",
+        partial(_conv, heads=32, size=128),
+        PREFILL_AND_DECODE,
+        ROUNDING,
+        large=True,
+    ),
+)

@@ -1,0 +1,45 @@
+"""Keeps one index of an activation's last axis but one, where a matrix has made several things at once."""
+
+from collections.abc import Sequence
+
+from rowsplit.ops.common.builder import Builder
+from rowsplit.ops.common.op import Call, Floats, Op
+from rowsplit.ops.common.site import Site, kernel, pitch
+from rowsplit.program import Launch
+from rowsplit_partition.graph import Signature, Value
+from rowsplit_partition.plan import Task
+
+
+def excerpt(builder: Builder, x: Value, index: int, name: str | None = None) -> Value:
+    *outer, _, inner = x.axes
+    signature = Signature(free=outer[0] if outer else None)
+    return builder.node("excerpt", (x,), (*outer, inner), signature, name, index=index)
+
+
+def _reference(call: Call) -> Floats:
+    return call.inputs[0][..., call.attributes["index"], :]
+
+
+def _launches(site: Site, tasks: Sequence[Task]) -> list[Launch]:
+    (task,) = tasks
+    output, (x,) = task.node.output, task.node.inputs
+    part = site.columns(task, output)
+    chosen = kernel("excerpt", "excerpt/excerpt.cl", group_size=site.device.group_size(256))
+    return [
+        site.launch(
+            chosen,
+            site.row_groups(chosen, len(part)),
+            output.name,
+            *(
+                site.homes[output],
+                site.homes[x],
+                task.node.attributes["index"],
+                x.axes[-2].size,
+                x.axes[-1].size,
+            ),
+            *(part.start, part.stop, pitch(output), pitch(x), *site.counts),
+        )
+    ]
+
+
+OP = Op(_reference, _launches)

@@ -1,0 +1,65 @@
+"""A root-mean-square norm with what follows it: `(residual + norm(x) * silu(gate)) * gain`, each optional."""
+
+from collections.abc import Sequence
+
+from rowsplit.ops.common.builder import Builder
+from rowsplit.ops.common.op import Call, Floats, Op
+from rowsplit.ops.common.site import SCALAR, Site, kernel, pitch
+from rowsplit.ops.glu import gated
+from rowsplit.ops.rms_norm import normed
+from rowsplit.program import Launch
+from rowsplit_partition.graph import Signature, Value
+from rowsplit_partition.plan import Task
+
+_OPTIONAL = ("residual", "gate", "gain")
+
+
+def fused_norm(
+    builder: Builder,
+    x: Value,
+    weights: Value,
+    epsilon: float,
+    name: str | None = None,
+    *,
+    residual: Value | None = None,
+    gate: Value | None = None,
+    gain: Value | None = None,
+) -> Value:
+    """`gain` is a vector of one weight."""
+    given = {key: value for key, value in zip(_OPTIONAL, (residual, gate, gain), strict=True) if value}
+    signature = Signature(free=x.axes[0] if len(x.axes) > 1 else None)
+    inputs = (*given.values(), x, weights)
+    return builder.node("fused_norm", inputs, x.axes, signature, name, epsilon=epsilon, optional=list(given))
+
+
+def _reference(call: Call) -> Floats:
+    *others, x, weights = call.inputs
+    given = dict(zip(call.attributes["optional"], others, strict=True))
+    y = normed(x, weights, call.attributes["epsilon"])
+    if "gate" in given:
+        y = gated(given["gate"], y, {})
+    result: Floats = (y + given.get("residual", 0.0)) * given.get("gain", 1.0)
+    return result
+
+
+def _launches(site: Site, tasks: Sequence[Task]) -> list[Launch]:
+    (task,) = tasks
+    node = task.node
+    *others, x, weights = node.inputs
+    given = dict(zip(node.attributes["optional"], others, strict=True))
+    part, width = site.columns(task, x), x.axes[-1].size
+    files = (*SCALAR, "common/group.cl", "glu/gated.cl", "fused_norm/fused_norm.cl")
+    group_size = site.device.group_size(32 if width <= 256 else 512)
+    return [
+        site.launch(
+            kernel("fused_norm", *files, group_size=group_size),
+            (len(part) // width, site.rows),
+            node.output.name,
+            *(site.buffer(task, value) for value in (node.output, x, weights)),
+            *(site.optional(task, given.get(key)) for key in _OPTIONAL),
+            *(float(node.attributes["epsilon"]), part.start // width, width, pitch(x), *site.counts),
+        )
+    ]
+
+
+OP = Op(_reference, _launches)

@@ -1,0 +1,17 @@
+// A layer's cache holds, for each KV head and page, the page's keys and then its values, in halves.
+// Values go token by token. So do keys on a GPU; on a CPU they go dimension by dimension.
+// If QUANTIZED they are signed bytes instead, and after them comes a half that scales each block.
+
+#define KEY_AT(token, dim) (KEYS_BY_DIM ? (dim) * PAGE_TOKENS + (token) : (token) * HEAD_DIM + (dim))
+#define VALUE_AT(token, dim) ((PAGE_TOKENS + (token)) * HEAD_DIM + (dim))
+
+#if QUANTIZED
+#define BLOCK_DIMS 32
+#define HEAD_BLOCKS CEIL_DIV(HEAD_DIM, BLOCK_DIMS)
+#define PAGE_HALVES (PAGE_TOKENS * (HEAD_DIM + 2 * HEAD_BLOCKS))
+#define KEY_SCALE_AT(token, dim) (PAGE_TOKENS * (HEAD_DIM + (dim) / BLOCK_DIMS) + (token))
+#define VALUE_SCALE_AT(token, dim) (KEY_SCALE_AT(token, dim) + PAGE_TOKENS * HEAD_BLOCKS)
+#define CODES(page) ((__global const signed char *)(page))
+#else
+#define PAGE_HALVES (2 * PAGE_TOKENS * HEAD_DIM)
+#endif

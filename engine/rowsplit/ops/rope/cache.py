@@ -1,0 +1,61 @@
+"""A layer's KV cache: its value in the graph, its layout for kernels, and how references use it."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rowsplit.device import Device
+from rowsplit.ops.common.builder import Builder, State, state
+from rowsplit.ops.common.op import Floats
+from rowsplit_partition.graph import Axis, Value
+
+BLOCK_DIMS = 32
+"""In q8_0, so many dimensions of a head share a scale. A head's last block may be short."""
+
+
+def kv_cache(builder: Builder, kv_head: Axis, head_dim: Axis, kv_type: str = "f16", window: int = 0) -> Value:
+    size = head_dim.size
+    dtype, width = ("int8", size + 2 * -(-size // BLOCK_DIMS)) if kv_type == "q8_0" else ("float16", size)
+    axes = (kv_head, Axis("key_or_value", 2), head_dim)
+    return state(builder.name("cache"), axes, State(dtype, (2, width), window))
+
+
+def cache_like(builder: Builder, cache: Value) -> Value:
+    """For a layer that attends to an earlier one's keys and values, and so writes them again.
+
+    It costs memory only on a session that does not hold the same heads of the earlier layer.
+    """
+    return state(builder.name("cache"), cache.axes, replace(cache.source, copy_of=cache.name))
+
+
+def is_quantized(cache: Value) -> bool:
+    return bool(cache.source.dtype == "int8")
+
+
+def cache_defines(device: Device, cache: Value) -> dict[str, int]:
+    """The layout, for cache.cl."""
+    return {
+        "HEAD_DIM": cache.axes[-1].size,
+        "KEYS_BY_DIM": int(device.kind == "cpu"),
+        "QUANTIZED": int(is_quantized(cache)),
+    }
+
+
+def encoded(heads: Floats, like: Floats) -> Floats:
+    """Keys or values as entries of the cache `like`."""
+    if like.dtype != np.int8:
+        return heads
+    size = heads.shape[-1]
+    scales = np.maximum.reduceat(np.abs(heads), range(0, size, BLOCK_DIMS), axis=-1) / 127
+    codes = np.rint(heads / np.maximum(scales, 1e-30).repeat(BLOCK_DIMS, axis=-1)[..., :size])
+    return np.concatenate(
+        [codes.astype(np.int8), scales.astype(np.float16, order="C").view(np.int8)], axis=-1
+    )
+
+
+def decoded(entries: Floats, size: int) -> Floats:
+    if entries.dtype != np.int8:
+        return entries.astype(float)
+    scales = entries[..., size:].copy().view(np.float16).astype(float)
+    heads: Floats = entries[..., :size] * scales.repeat(BLOCK_DIMS, axis=-1)[..., :size]
+    return heads
