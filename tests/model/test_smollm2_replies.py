@@ -6,16 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from rowsplit.session.blueprint import STEP_TOKENS
-
 RECORD = json.loads(Path(__file__).with_name("smollm2_replies.json").read_text())
+STEP_TOKENS = 512
 NEAR_TIE = 0.05
 """Keys and values are kept as halves, which can turn a smaller lead in the logits."""
 
 
 @pytest.fixture(scope="module")
 def engine(target):
-    with target.engine(RECORD["model"], "@/2", split="row", context=1024) as engine:
+    with target.engine(RECORD["model"], "@/2", split="row", context=1024, step_tokens=STEP_TOKENS) as engine:
         yield engine
 
 
