@@ -207,4 +207,6 @@ def assert_gone(pids):
     deadline = time.monotonic() + 10
     while (left := list(filter(alive, pids))) and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert not left, f"processes {left} are still there"
+    for pid in left:
+        os.kill(pid, signal.SIGKILL)
+    assert not left, f"processes {left} were still there"

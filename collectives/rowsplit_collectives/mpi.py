@@ -4,6 +4,7 @@ Importing this module joins the MPI job. It is never left in good order: finaliz
 """
 
 import os
+import signal
 import time
 from collections.abc import Sequence
 from functools import cache
@@ -17,6 +18,7 @@ mpi4py.rc.finalize = False
 
 from mpi4py import MPI  # noqa: E402
 
+_ABORT_SECONDS = 2
 _SPIN_SECONDS = 0.002
 _LONGEST_NAP_SECONDS = 0.0005
 
@@ -39,6 +41,13 @@ def broadcast(data: bytes, most_bytes: int) -> bytes:
     padded = bytearray(data.ljust(most_bytes, b"\0"))
     MPI.COMM_WORLD.Bcast(padded)
     return bytes(padded).rstrip(b"\0")
+
+
+def end_job() -> None:
+    """Have the launcher kill every process. A mere exit does not always make it kill one that is stopped."""
+    # Aborting runs exit handlers, and a driver's may wait for its device.
+    signal.alarm(_ABORT_SECONDS)
+    MPI.COMM_WORLD.Abort(1)
 
 
 class Network:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import Future
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +46,14 @@ def test_slices_on_another_host_have_their_own_cores_and_share_its_arena(rig):
     if not rig.seats[0].shares_cores:
         assert not set(workers[0].cpu_affinity()) & set(workers[1].cpu_affinity())
         assert rig.transport.between((0, 1)).name == "arena"
+
+
+def test_inboxes_within_a_host_as_its_gpus_would_have(rig, monkeypatch):
+    (ranks, inner), other = rig.transport.islands
+    islands = (ranks, replace(inner, name="arena", inboxes=True)), other
+    monkeypatch.setattr(rig, "transport", replace(rig.transport, islands=islands))
+    rig.load(SPLITS["row and layer"])
+    rig.run(inputs(4))
 
 
 def test_only_what_another_host_needs_crosses_the_wire(rig):
@@ -99,7 +108,8 @@ def test_a_host_that_cannot_be_reached_is_named(model):
 
 
 def test_nothing_outlives_a_killed_front_not_even_a_stopped_worker(model):
-    script = f"import rowsplit; e = rowsplit.Engine({str(model)!r}, **{OPTIONS}); print(e.sessions[1].pid); input()"
+    script = f"import rowsplit; engine = rowsplit.Engine({str(model)!r}, **{OPTIONS})\n"
+    script += "print(engine.sessions[1].pid); input()"
     with subprocess.Popen(
         [sys.executable, "-uc", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as front:

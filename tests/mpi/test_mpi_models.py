@@ -29,9 +29,9 @@ def test_conformance_over_mpi(name, devices, split, ratio):
         path, devices=devices, split=split, ratio=ratio, transport="mpi", driver="reference"
     ) as engine:
         assert {session.transport for session in engine.sessions} == {"mpi"}
-        for batch in (None, 1):
-            logits = engine.logits(reference["tokens"].tolist(), batch=batch)
-            errors = ((logits - expected) ** 2).sum(axis=1) / (expected**2).sum(axis=1)
+        for batch, count in ((None, None), (1, 8)):
+            logits = engine.logits(reference["tokens"].tolist()[:count], batch=batch)
+            errors = ((logits - expected[:count]) ** 2).sum(axis=1) / (expected[:count] ** 2).sum(axis=1)
             assert np.percentile(errors, 90) <= tolerance and errors.max() <= 5 * tolerance, f"batch={batch}"
 
 

@@ -86,6 +86,9 @@ class Children:
         self._board.abort()
         for process in self._processes.values():
             process.kill()
+        # A compiler that a worker started may have inherited its end.
+        for channel in self._channels.values():
+            channel.hang_up()
 
     def close(self) -> None:
         for process in self._processes.values():

@@ -2,11 +2,12 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 from rowsplit.device import Device
 from rowsplit.drivers.discovery import Survey, survey
 from rowsplit.options import Options
+from rowsplit.session.channel import Message
 from rowsplit.session.mpi_job import JobError, MpiJob
 from rowsplit.session.rank import release
 from rowsplit.spec import host_of, kind_of
@@ -26,15 +27,17 @@ def survey_for(options: Options) -> Survey:
         if not host:
             return survey(options.driver, cpus=cpus, gpus=gpus)
         try:
-            return _survey_host(host, options, cpus=cpus, gpus=gpus)
+            return _ask(jobs[host], host, {"driver": options.driver, "cpus": cpus, "gpus": gpus})
         except JobError as error:
             remedy = "check that mpiexec can start this Python there, at the same path"
             return Survey((), (f"Host {host} could not be surveyed ({error}); {remedy}.",))
 
     if list(kinds) == [""]:
         return look("")
-    # A job for each host, so that a failure names its host.
-    with ThreadPoolExecutor(len(kinds)) as pool:
+    # A job for each host, so that a failure names its host. They close first, which ends the threads' waits.
+    with ThreadPoolExecutor(len(kinds)) as pool, ExitStack() as stack:
+        arguments = options.launcher_arguments
+        jobs = {host: stack.enter_context(closing(MpiJob([host], arguments))) for host in kinds if host}
         found = list(pool.map(look, kinds))
     return Survey(
         tuple(device for one in found for device in one.devices),
@@ -42,22 +45,21 @@ def survey_for(options: Options) -> Survey:
     )
 
 
-def _survey_host(host: str, options: Options, *, cpus: bool, gpus: bool) -> Survey:
-    with closing(MpiJob([host], options.launcher_arguments)) as job:
-        (channel,) = job.channels()
-        alarm = threading.Timer(_SURVEY_SECONDS, job.kill)
-        alarm.daemon = True
-        alarm.start()
-        try:
-            theirs, ours = channel.receive()[0]["release"], release()
-            if theirs != ours:
-                return Survey((), (f"Host {host} has rowsplit {theirs}; install this machine's {ours}.",))
-            channel.send({"survey": {"driver": options.driver, "cpus": cpus, "gpus": gpus}})
-            found, _ = channel.receive()
-        except (EOFError, OSError):
-            raise JobError(job.last_words()) from None
-        finally:
-            alarm.cancel()
+def _ask(job: MpiJob, host: str, wanted: Message) -> Survey:
+    (channel,) = job.channels()
+    alarm = threading.Timer(_SURVEY_SECONDS, job.kill)
+    alarm.daemon = True
+    alarm.start()
+    try:
+        theirs, ours = channel.receive()[0]["release"], release()
+        if theirs != ours:
+            return Survey((), (f"Host {host} has rowsplit {theirs}; install this machine's {ours}.",))
+        channel.send({"survey": wanted})
+        found, _ = channel.receive()
+    except (EOFError, OSError):
+        raise JobError(job.last_words()) from None
+    finally:
+        alarm.cancel()
     return Survey(
         tuple(Device.from_json({**one, "name": f"{host}:{one['name']}"}) for one in found["devices"]),
         tuple(f"On host {host}: {problem}" for problem in found["problems"]),

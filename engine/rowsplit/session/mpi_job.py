@@ -35,6 +35,7 @@ _UNBOUND = {
     "I_MPI_PIN": "off",
 }
 _BOILERPLATE = ("=", "-", " ", "Traceback", "This typically", "Please see")
+_HYDRA = ("[mpiexec@", "[proxy:")
 
 
 class JobError(Exception):
@@ -87,9 +88,11 @@ class MpiJob:
             self._process.wait(1)
         lines = os.pread(self._log.fileno(), 1 << 20, 0).decode(errors="replace").splitlines()
         told = [line.strip() for line in lines if line.strip() and not line.startswith(_BOILERPLATE)]
-        causes = [line for line in told if not line.startswith(("[mpiexec@", "[proxy:"))] or told
+        # A process's last lines say the most; of MPICH's own, which trace its calls, the first do.
+        own = [line.partition("): ")[2] for line in told if line.startswith(_HYDRA)]
+        causes = list(dict.fromkeys(line for line in told if not line.startswith(_HYDRA)))[-3:] or own[:1]
         status = self._process.returncode
-        said = f": {' '.join(list(dict.fromkeys(causes))[-3:]):.400}" if causes else ""
+        said = f": {' '.join(causes):.400}" if causes else ""
         return f"mpiexec {'is still running' if status is None else f'ended with status {status}'}{said}"
 
     def kill(self) -> None:

@@ -71,6 +71,8 @@ def _work(channel: Channel, job: Message, descriptors: Sequence[int]) -> None:
 
 
 def main() -> None:
+    from rowsplit_collectives import mpi
+
     channel, descriptors = _reach_front(), (create_shared(), create_shared())
     hello = {"pid": os.getpid(), "descriptors": descriptors, "machine": socket.gethostname()}
     try:
@@ -81,8 +83,7 @@ def main() -> None:
         else:
             _work(channel, job, descriptors)
     except (EOFError, ConnectionError):
-        # Any status but 0 makes every launcher kill the rest of the job, stopped processes too.
-        os._exit(1)
+        mpi.end_job()
 
 
 if __name__ == "__main__":
