@@ -89,7 +89,7 @@ class MpiJob:
         lines = os.pread(self._log.fileno(), 1 << 20, 0).decode(errors="replace").splitlines()
         told = [line.strip() for line in lines if line.strip() and not line.startswith(_BOILERPLATE)]
         # A process's last lines say the most; of MPICH's own, which trace its calls, the first do.
-        own = [line.partition("): ")[2] for line in told if line.startswith(_HYDRA)]
+        own = [line.partition("): ")[2] for line in told if line.startswith(_HYDRA) and "assert" not in line]
         causes = list(dict.fromkeys(line for line in told if not line.startswith(_HYDRA)))[-3:] or own[:1]
         status = self._process.returncode
         said = f": {' '.join(causes):.400}" if causes else ""

@@ -35,6 +35,8 @@ class Session:
     ) -> None:
         """`guarded` surrounds each buffer with guard bytes and starts it as NaN, for the test harness."""
         self.queue, self.program, self._board = queue, program, board
+        # Memory must stay mapped for as long as a device has it registered.
+        self._arena = arena
         own = {name: b.size_bytes for name, b in program.buffers.items() if b.arena_at is None}
         margin = GUARD_BYTES if guarded else 0
         self._allocated = queue.allocate({name: size + 2 * margin for name, size in own.items()})
