@@ -93,9 +93,8 @@ def main():
     if "auto" not in decodes:
         sys.exit("auto was not run")
     worst, behind = max(map(abs, misses)), 1 - decodes["auto"] / max(decodes.values())
-    print(
-        f"worst prediction: {worst:.0%} off; auto: {behind:.0%} behind the best; {time.monotonic() - began:.0f} s"
-    )
+    print(f"worst prediction: {worst:.0%} off; auto: {behind:.0%} behind the best")
+    print(f"took {time.monotonic() - began:.0f} s")
     sys.exit(worst > PREDICTION_TOLERANCE or behind > AUTO_TOLERANCE)
 
 

@@ -32,7 +32,6 @@ class Blueprint:
 
     @cached_property
     def lowered(self) -> Lowered:
-        verify(self.plan)
         devices = [seat.device for seat in self.arrangement.seats]
         lowering = Lowering(self.plan, devices, self.limits, self.arrangement.transport)
         return Lowered([lowering.program(rank) for rank in range(len(devices))], devices, lowering.fences)
@@ -64,4 +63,5 @@ def draft(model: Model, options: Options, arrangement: Arrangement) -> Blueprint
 def _accepted(fitting: Fitting, without: Collection[str] = ()) -> Blueprint:
     if not fitting.fits:
         raise InputError(fitting.refusal(sorted(without)))
+    verify(fitting.plan)
     return Blueprint(fitting.arrangement, fitting.plan, fitting.limits)

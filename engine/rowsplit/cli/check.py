@@ -1,0 +1,70 @@
+"""`rowsplit check`: this model, on this split, against the NumPy reference. It stops at the first fault."""
+
+import json
+import math
+import sys
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from rowsplit.cli.shared import shared_options
+from rowsplit.harness.whole_model import Comparison, compare_model
+from rowsplit.models.table import build_model
+from rowsplit.options import Options
+from rowsplit.session.blueprint import design
+from rowsplit.session.refuge import layers_text
+from rowsplit.weights.header import read_header
+from rowsplit.weights.resolve import resolve_model
+
+
+@shared_options
+def check(
+    model: str,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    *,
+    options: Options,
+) -> None:
+    """Run a model on its split against the reference, and name the first layer, op and device that differ."""
+    built = build_model(read_header(resolve_model(model)), options.kv_type)
+    blueprint, layers = design(built, options, _note), built.graph.layers
+    _note(f"checking {blueprint.arrangement.spec}")
+    seen: list[Comparison] = []
+    for comparison in compare_model(built, blueprint, options, _note):
+        if seen and comparison.layer != seen[-1].layer and sys.stderr.isatty():
+            _note(f"checked {layers_text([seen[-1].layer], layers)}")
+        seen.append(comparison)
+        if comparison.differs:
+            break
+    worst = max(seen, key=lambda comparison: comparison.error / comparison.allowed)
+    if as_json:
+        found = asdict(worst) | {"error": worst.error if math.isfinite(worst.error) else None}
+        head = {"version": 1, "passed": not worst.differs, "compared": len(seen)}
+        print(json.dumps({**head, "worst": found}))
+    else:
+        print(_verdict(worst, len(seen), layers))
+    if worst.differs:
+        raise typer.Exit(1)
+
+
+def _note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def _verdict(worst: Comparison, compared: int, layers: int) -> str:
+    summed = f", summed over {', '.join(worst.summed_over)}" if worst.summed_over else ""
+    where = (
+        f"{layers_text([worst.layer], layers)}, {worst.op} ({worst.value}{summed}) "
+        f"on {worst.session} ({worst.device})"
+    )
+    if not worst.differs:
+        return (
+            f"All {compared} results agree with the reference. "
+            f"The nearest to failing has an error of {worst.error:.1e}, with {worst.allowed:.1e} allowed, in {where}."
+        )
+    what = (
+        f"an error of {worst.error:.1e}, over {worst.allowed:.1e}"
+        if math.isfinite(worst.error)
+        else "NaN or inf"
+    )
+    return f"The first difference is in {where}: {what}, at token {worst.position}."
