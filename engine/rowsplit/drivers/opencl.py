@@ -35,10 +35,10 @@ class Driver:
     def compile(
         self, kernels: Iterable[Kernel], device: Device, progress: Callable[[int, int], None]
     ) -> None:
-        self.programs = build_all(kernels, lambda module: self._build(module, device), progress)
+        self.programs = build_all(kernels, lambda m: self.build(source_of(m, device), m, device), progress)
 
-    def _build(self, module: Kernel, device: Device) -> Any:
-        source, options = source_of(module, device), "-cl-std=CL1.2"
+    def build(self, source: str, module: Kernel, device: Device) -> Any:
+        options = "-cl-std=CL1.2"
         if device.sm:
             options += (
                 f" -cl-nv-maxrregcount={min(255, 65536 // (module.group_size * module.resident_groups))}"

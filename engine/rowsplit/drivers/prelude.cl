@@ -30,10 +30,18 @@ typedef unsigned long long ulong;
 #pragma OPENCL FP_CONTRACT OFF
 #define KERNEL __kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1))) void
 #define INLINE static inline __attribute__((always_inline))
-#define LOCAL_ARRAY __local
 #define LARGE_LOCAL(name) __local uchar name[LARGE_LOCAL_BYTES] __attribute__((aligned(128)))
+#ifdef CALL  // The entry is a plain function (see callable.cl), and only it may ask for its group.
+#define __local
+#define group_id(axis) place[axis]
+#define group_count(axis) place[3 + (axis)]
+#undef atomic_add
+#define atomic_add(at, more) ((*(at) += (more)) - (more))
+#else
 #define group_id(axis) ((int)get_group_id(axis))
 #define group_count(axis) ((int)get_num_groups(axis))
+#endif
+#define LOCAL_ARRAY __local
 #define make_float4(x, y, z, w) ((float4)(x, y, z, w))
 #define make_uint4(x, y, z, w) ((uint4)(x, y, z, w))
 #if GROUP_SIZE == 1

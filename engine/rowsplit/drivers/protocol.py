@@ -79,6 +79,5 @@ class Driver(Protocol):
 
 def open_driver(device: Device, slices: int, cache: Path) -> Driver:
     """A driver with a queue for each slice. Its library is imported only now."""
-    return cast(
-        Driver, importlib.import_module(f"rowsplit.drivers.{device.driver}").Driver(device, slices, cache)
-    )
+    name = "cpu_calls" if device.kind == "cpu" and "x86_linux" in device.features else device.driver
+    return cast(Driver, importlib.import_module(f"rowsplit.drivers.{name}").Driver(device, slices, cache))

@@ -4,7 +4,7 @@ from rowsplit.ops.common.site import LANES, Site, kernel
 from rowsplit.ops.matmul.projection import Projection
 from rowsplit.program import Kernel, Launch
 
-GROUPS_PER_CORE = 8
+GROUPS_PER_CORE = 4
 """More groups than cores, so that a core that is interrupted holds nobody up."""
 TILE_BYTES = 256 << 10
 """Staged activations that stay in a core's second-level cache while the weights stream past."""

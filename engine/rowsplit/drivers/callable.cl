@@ -1,0 +1,19 @@
+// Follows a kernel that cpu_calls.py has turned into a plain function, and makes it one that
+// interpreter.cl can call. CALL is its call, with the arguments unpacked from `words`.
+
+#define POINTER(n) ((__global void *)words[n])
+#define INTEGER(n) ((int)words[n])
+#define FLOAT(n) as_float((uint)words[n])
+
+// With no place, it gives its own address. The empty assembly keeps the compiler from specializing it.
+static __attribute__((noinline)) void rowsplit_called(__global ulong *words, const int *place) {
+  __asm__ volatile("" : "+r"(words), "+r"(place));
+  if (place) CALL;
+  else __asm__ volatile("lea rowsplit_called(%%rip), %0" : "=r"(*words));
+}
+
+__kernel void give_address(__global ulong *address) {
+  const int *place = 0;
+  __asm__ volatile("" : "+r"(address), "+r"(place));
+  rowsplit_called(address, place);
+}

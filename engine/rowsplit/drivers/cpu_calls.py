@@ -1,0 +1,163 @@
+"""The OpenCL queue for an x86 CPU under PoCL, where a whole op batch is one launch.
+
+PoCL wakes its threads for every launch, which costs more than many of a step's kernels take. So each
+kernel is compiled as a plain function, and interpreter.cl calls a batch's kernels in turn, its threads
+spinning in between. Buffers are this process's own memory, on huge pages where the system grants them.
+"""
+
+import contextlib
+import ctypes
+import mmap
+import re
+import struct
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from rowsplit.device import Device
+from rowsplit.drivers import opencl
+from rowsplit.drivers.protocol import Memory
+from rowsplit.drivers.source import source_of
+from rowsplit.program import Kernel, Launch
+
+_CALL = struct.Struct("<Q6i")
+_ALIGNMENT_BYTES = 128
+_HUGE_PAGE_BYTES = 2 << 20
+_INTERPRETER = Kernel("interpret", ("rowsplit/drivers/interpreter.cl",), (), 1)
+_GROUPS_PER_THREAD = 32
+"""PoCL hands a thread several groups at a time, so it takes this many for every thread to get one."""
+
+
+class Driver(opencl.Driver):
+    def __init__(self, device: Device, slices: int, cache: Path) -> None:
+        super().__init__(device, slices, cache)
+        self.target = device
+        self.queues = [Queue(self) for _ in range(slices)]
+        self._functions: dict[tuple[Kernel, Device], int] = {}
+        self._uncompiled: set[Kernel] = set()
+        self._report: Callable[[], None] = lambda: None
+
+    def compile(
+        self, kernels: Iterable[Kernel], device: Device, progress: Callable[[int, int], None]
+    ) -> None:
+        """A function is compiled when it is first recorded, since only a launch tells its arguments' types."""
+        self.target, self._uncompiled = device, set(kernels)
+        total = len(self._uncompiled)
+        self._report = lambda: progress(total - len(self._uncompiled), total)
+        super().compile([_INTERPRETER] if device.kind == "cpu" else self._uncompiled, device, progress)
+
+    def function(self, launch: Launch) -> int:
+        key = launch.kernel, replace(self.target, units=0)
+        if key not in self._functions:
+            self._functions[key] = self._address(
+                self.build(_as_function(launch, self.target), launch.kernel, self.target)
+            )
+            self._uncompiled.discard(launch.kernel)
+            self._report()
+        return self._functions[key]
+
+    def _address(self, program: Any) -> int:
+        queue, address = cl.CommandQueue(self.context), np.zeros(1, np.uint64)
+        kernel, result = (
+            cl._cl.Kernel(program, "give_address"),
+            cl.Buffer(self.context, cl.mem_flags.READ_WRITE, 8),
+        )
+        kernel.set_arg(0, result)
+        cl.enqueue_nd_range_kernel(queue, kernel, (1,), (1,))
+        cl.enqueue_copy(queue, address, result)
+        # PoCL unloads the kernels that it has not launched lately; a second opening keeps this one.
+        found = (ctypes.c_char_p * 4)()
+        ctypes.CDLL(None).dladdr(ctypes.c_void_p(int(address[0])), found)
+        ctypes.CDLL(found[0].decode())
+        return int(address[0])
+
+
+def _as_function(launch: Launch, device: Device) -> str:
+    kinds = (
+        "FLOAT" if isinstance(a, float) else "INTEGER" if isinstance(a, int) else "POINTER"
+        for a in launch.arguments
+    )
+    call = f"{launch.kernel.entry}(place, {', '.join(f'{kind}({n})' for n, kind in enumerate(kinds))})"
+    files, defines = (
+        (*launch.kernel.files, "rowsplit/drivers/callable.cl"),
+        (*launch.kernel.defines, ("CALL", call)),
+    )
+    source = source_of(replace(launch.kernel, files=files, defines=defines), device)
+    return re.sub(r"^KERNEL (\w+)\(", r"static inline void \1(const int *place, ", source, flags=re.MULTILINE)
+
+
+class Queue(opencl.Queue):
+    _driver: Driver
+
+    def allocate(self, sizes: Mapping[str, int]) -> dict[str, Memory]:
+        padded = [-(-size // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for size in sizes.values()]
+        slab = mmap.mmap(-1, sum(padded) + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):
+            slab.madvise(mmap.MADV_HUGEPAGE)
+        starts = accumulate(padded, initial=-_address(slab) % _HUGE_PAGE_BYTES)
+        view = memoryview(slab)
+        return {
+            name: self.share(view[at : at + size])
+            for (name, size), at in zip(sizes.items(), starts, strict=False)
+        }
+
+    def window(self, memory: Memory, offset_bytes: int, size_bytes: int) -> Memory:
+        return self.share(memory.hostbuf[offset_bytes : offset_bytes + size_bytes])
+
+    def record(self, launches: Sequence[Launch], buffers: Mapping[str, Memory]) -> Callable[[], None]:
+        if self._driver.target.kind != "cpu":
+            return super().record(launches, buffers)
+        calls, words, first = [], [], 0
+        for launch in launches:
+            end = first + prod(launch.groups)
+            arguments_at = _CALL.size * len(launches) + 8 * len(words)
+            calls.append(_CALL.pack(self._driver.function(launch), first, end, *launch.groups, arguments_at))
+            words += [_word(argument, buffers) for argument in launch.arguments]
+            first = end
+        copied = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+        own = {
+            name: cl.Buffer(self._context, copied, hostbuf=data)
+            for name, data in (("calls", b"".join(calls + words)), ("counters", bytes(3 * _ALIGNMENT_BYTES)))
+        }
+        threads = self._driver.target.units
+        groups = 1 if threads == 1 or first == len(launches) else threads * _GROUPS_PER_THREAD
+        replay = super().record(
+            [Launch(_INTERPRETER, (groups, 1, 1), ("calls", len(calls), "counters"), "a batch")], own
+        )
+
+        def keeping_buffers(own: object = own) -> None:
+            replay()
+
+        return keeping_buffers
+
+    def profile(self, launches: Sequence[Launch], buffers: Mapping[str, Memory]) -> list[tuple[float, float]]:
+        if self._driver.target.kind != "cpu":
+            return super().profile(launches, buffers)
+        replays = [self.record([launch], buffers) for launch in launches]
+        self.finish()
+        origin, times = time.perf_counter(), []
+        for replay in replays:
+            start = time.perf_counter() - origin
+            replay()
+            self.finish()
+            times.append((start, time.perf_counter() - origin))
+        return times
+
+
+def _word(argument: str | int | float | None, buffers: Mapping[str, Memory]) -> bytes:
+    if isinstance(argument, float):
+        return struct.pack("<f4x", argument)
+    return struct.pack(
+        "<q", _address(buffers[argument].hostbuf) if isinstance(argument, str) else argument or 0
+    )
+
+
+def _address(host: Any) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(host))
