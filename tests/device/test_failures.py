@@ -55,7 +55,7 @@ def test_bad_models(tiny_llama, tmp_path):
 
 
 def test_a_bad_harness_flag_lists_the_choices():
-    assert "matmul" in refusal("test-ops", "--op", "conv")
+    assert "matmul" in refusal("test-ops", "--op", "no-such-op")
 
 
 def test_without_a_linker_it_says_what_to_install(tiny_llama, tmp_path):
