@@ -7,7 +7,7 @@ import typer
 
 from rowsplit.errors import InputError, RowsplitError
 
-COMMANDS = ("run", "serve", "plan", "bench", "check", "devices", "convert", "test-ops")
+COMMANDS = ("run", "serve", "plan", "bench", "check", "devices", "convert", "compile", "test-ops")
 
 
 def build_app(names: tuple[str, ...] = COMMANDS) -> typer.Typer:

@@ -1,8 +1,12 @@
 """Compiles a kernel for an NVIDIA architecture. It needs no device."""
 
+import re
+
 from cuda.bindings import nvrtc
 
 from rowsplit.errors import DeviceError
+
+REPORTS_USAGE = "--ptxas-options=-v"
 
 
 def options_for(sm: int) -> list[str]:
@@ -10,8 +14,13 @@ def options_for(sm: int) -> list[str]:
     return [f"--gpu-architecture=sm_{sm}{'a' if sm == 90 else ''}", "--fmad=false", "--std=c++17", "-w"]
 
 
-def version() -> str:
+def release() -> str:
     return "NVRTC {}.{}".format(*nvrtc.nvrtcVersion()[1:])
+
+
+def version() -> str:
+    """The part of the release that a cache's key holds: a binary loads under any driver of that major one."""
+    return release().partition(".")[0]
 
 
 def compile_source(source: str, options: list[str], name: str) -> tuple[bytes, str]:
@@ -29,3 +38,10 @@ def compile_source(source: str, options: list[str], name: str) -> tuple[bytes, s
         return binary, text
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def usage(log: str, entry: str) -> str:
+    """One entry's registers and spills, from a log made with `REPORTS_USAGE`."""
+    pattern = rf"Function properties for {entry}\b.*?(\d+) bytes spill stores.*?Used (\d+) registers"
+    found = re.search(pattern, log, re.DOTALL)
+    return f"{found[2]} registers, {found[1]} bytes spilled" if found else ""

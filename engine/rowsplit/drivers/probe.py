@@ -33,7 +33,7 @@ def _cuda() -> list[dict[str, Any]]:
                 "local_bytes": attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
                 "max_group_size": attribute("MAX_THREADS_PER_BLOCK"),
                 "sm": 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
-                "runtime": f"CUDA driver {call(cu.cuDriverGetVersion)}, {nvrtc.version()}",
+                "runtime": f"CUDA driver {call(cu.cuDriverGetVersion)}, {nvrtc.release()}",
                 "address": [ordinal],
                 "identity": f"{attribute('PCI_DOMAIN_ID')}:{attribute('PCI_BUS_ID')}",
             }

@@ -45,6 +45,11 @@ def source_of(kernel: Kernel, device: Device) -> str:
     return "\n".join(lines)
 
 
+def opencl_options(kernel: Kernel, device: Device) -> str:
+    registers = min(255, 65536 // (kernel.group_size * kernel.resident_groups))
+    return "-cl-std=CL1.2" + (f" -cl-nv-maxrregcount={registers}" if device.sm else "")
+
+
 def module_of(kernel: Kernel) -> Kernel:
     """Kernels that differ only in their entry are compiled together."""
     return replace(kernel, entry="")
