@@ -60,7 +60,8 @@ def _verdict(worst: Comparison, compared: int, layers: int) -> str:
     if not worst.differs:
         return (
             f"All {compared} results agree with the reference. "
-            f"The nearest to failing has an error of {worst.error:.1e}, with {worst.allowed:.1e} allowed, in {where}."
+            f"The nearest to failing has an error of {worst.error:.1e}, "
+            f"with {worst.allowed:.1e} allowed, in {where}."
         )
     what = (
         f"an error of {worst.error:.1e}, over {worst.allowed:.1e}"
