@@ -16,10 +16,12 @@ from contextlib import closing
 from dataclasses import replace
 from unittest.mock import patch
 
+from rowsplit.harness.cases import variants
 from rowsplit.models.table import build_model
 from rowsplit.ops.common.builder import BODY
 from rowsplit.ops.common.tables import PAGE_TOKENS, STEP, step_table
 from rowsplit.ops.matmul import gpu, tensor_core
+from rowsplit.ops.matmul.warming import Warming, warm_ahead
 from rowsplit.options import Options
 from rowsplit.session.blueprint import arrange, draft, find_devices
 from rowsplit.session.cluster import Cluster
@@ -36,6 +38,7 @@ parser.add_argument("--depth", type=int, default=64)
 parser.add_argument("--layers", type=int, default=8)
 parser.add_argument("--devices", default="gpu0")
 parser.add_argument("--driver", default="auto")
+parser.add_argument("--portable", action="store_true", help="with the NVIDIA-only kernels turned off")
 parser.add_argument("--kernels", action="store_true", help="also give each kernel's time")
 args = parser.parse_intermixed_args()
 
@@ -57,17 +60,19 @@ def first_layers(header):
 
 def lowered_with(tuning):
     fields = {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", tuning)}
+    warming = Warming(**{name: fields.pop(name) for name in list(fields) if name.endswith("_kib")})
     module, name = (gpu, "matvec_tuning") if args.rows == 1 else (tensor_core, "tiling_for")
     usual = getattr(module, name)
     with patch.object(module, name, lambda *where: replace(usual(*where), **fields)):
         lowered = draft(model, options, arrangement).lowered
-    only = [
-        {BODY: dict([next((n, run) for n, run in p.sections[BODY].items() if n >= args.rows)])}
-        for p in lowered.programs
-    ]
-    return replace(
-        lowered, programs=[replace(p, sections=s) for p, s in zip(lowered.programs, only, strict=True)]
-    )
+
+    def only_this_bucket(program, device):
+        rows, run = next((rows, run) for rows, run in program.sections[BODY].items() if rows >= args.rows)
+        return replace(
+            program, sections={BODY: {rows: warm_ahead(run, program.buffers, device.units, warming)}}
+        )
+
+    return replace(lowered, programs=list(map(only_this_bucket, lowered.programs, lowered.devices)))
 
 
 def seconds(deployment, times):
@@ -108,7 +113,10 @@ options = Options(
     driver=args.driver,
     step_tokens=max(args.rows, 32),
 )
-arrangement = arrange(options, find_devices(options))
+found = find_devices(options)
+if args.portable:
+    found = replace(found, devices=tuple(variants(device)["portable"] for device in found.devices))
+arrangement = arrange(options, found)
 with closing(Cluster(arrangement.seats, options.kernel_folder)) as cluster:
     for tuning in args.tunings:
         deployment = Deployment(cluster, lowered_with(tuning))

@@ -35,7 +35,7 @@ def experts_in(
     biases: Sequence[Value] = (),
     **gate: Any,
 ) -> Value:
-    """Both matrices have one type. `biases`, if any, are two flat vectors; `gate` is as a glu's attributes."""
+    """The matrices have one type. `biases`, if any, are two flat vectors; `gate` is a glu's attributes."""
     ffn, in_group = gate_up[0].axes[1:3]
     slot = routing.axes[1]
     inputs = (x, routing, *gate_up, *biases)

@@ -93,7 +93,10 @@ INLINE void add_group(const format f, real *sums, const int tokens, const block 
     const real factor = scale(f, b, group, side), less = -bias_of(f, b, group, side);
     UNROLLED for (int t = 0; t < tokens; t++) {
       __global const uint *x = staged[t] + at;
-      sums[t] = real_mul_add(to_real(dot_quads(f, quads, x + 4 * side, count)), factor * as_float(x[8]), sums[t]);
+      // One token has no others to overlap its chain of dot products with, so it makes two.
+      const whole dot = AVX512 && tokens == 1 && count == 8 ? dot_quads(f, quads, x, 4) + dot_quads(f, quads + 4, x + 4, 4)
+                                                            : dot_quads(f, quads, x + 4 * side, count);
+      sums[t] = real_mul_add(to_real(dot), factor * as_float(x[8]), sums[t]);
       if (!MOVES_SIGNS(f)) sums[t] = real_mul_add(less, (real)as_float(x[GROUP_SCALES(f) == 1 ? 11 : 9 + side]), sums[t]);
     }
   }

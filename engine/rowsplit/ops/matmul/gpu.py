@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from rowsplit.ops.common.site import SCALAR, Site, kernel
 from rowsplit.ops.matmul.projection import Projection
+from rowsplit.ops.matmul.warming import NOTHING_LATER
 from rowsplit.ops.rms_norm import norm_launch
 from rowsplit.program import Launch
 from rowsplit.weights.formats import TILE_ROWS, Format
@@ -16,9 +17,6 @@ class MatvecTuning:
     groups_per_unit: int = 1
     fetch_early: int = 1
     """Whether the first span goes to registers before the activations are awaited."""
-    warm_before: int = 0
-    warm_after: int = 0
-    """Spans brought into the second-level cache before, and after, the activations are awaited."""
     trigger: int = 1
     """The next kernel may start: 0 at once, 1 when the activations are there, 2 at the last turn."""
     stage_batch: int = 2
@@ -65,8 +63,6 @@ def matvec(site: Site, projection: Projection) -> list[Launch]:
         ROUNDS=tuning.rounds,
         STAGE_BATCH=tuning.stage_batch * (1 if projection.norm or not device.sm else 2),
         FETCH_EARLY=tuning.fetch_early,
-        WARM_BEFORE=tuning.warm_before,
-        WARM_AFTER=tuning.warm_after,
         TRIGGER=tuning.trigger,
     )
     groups = projection.share_out(device.units * tuning.groups_per_unit // projection.slots)
@@ -77,7 +73,9 @@ def matvec(site: Site, projection: Projection) -> list[Launch]:
         *projection.one_token_experts,
     )
     grid = (sum(groups), projection.slots)
-    return [site.launch(chosen, grid, projection.label, *projection.arguments(groups), *source)]
+    return [
+        site.launch(chosen, grid, projection.label, *projection.arguments(groups), *source, *NOTHING_LATER)
+    ]
 
 
 def tiled(site: Site, projection: Projection) -> list[Launch]:

@@ -13,7 +13,7 @@ from rowsplit_partition.plan import Task
 
 
 def route(builder: Builder, logits: Value, used: int, scales: Value | None = None) -> Value:
-    """The numbers of the chosen experts, best first, and their weights, times each expert's scale if given."""
+    """The chosen experts' numbers, best first, and their weights, times each expert's scale if given."""
     axes = (Axis("number_or_weight", 2), Axis("slot", used))
     return builder.node(
         "route", (logits,) if scales is None else (logits, scales), axes, Signature(), used=used

@@ -1,0 +1,107 @@
+"""Produce the tables of docs/performance.md, with llama.cpp beside them where it is installed.
+
+    benchmark.py gpu MODELS [--only TEXT] [--peer "python llama_cpp_bench.py"]
+    benchmark.py cpu MODELS --peer "python llama_cpp_bench.py"
+
+MODELS is a folder with llama-8b-Q4_K_M.gguf and the others named below; a row whose file is missing is
+left out. Figures are those of `rowsplit bench`. PEER is a command that takes bench's arguments and prints
+its JSON; the two take turns, so that a noisy machine is as noisy for both.
+"""
+
+import argparse
+import json
+import shlex
+import statistics
+import subprocess
+from contextlib import closing
+from dataclasses import asdict, replace
+from pathlib import Path
+from unittest.mock import patch
+
+from rowsplit.generate.bench import Workload, measure
+from rowsplit.harness.cases import variants
+from rowsplit.options import Options
+from rowsplit.session import blueprint
+from rowsplit.session.runner import open_runner
+from rowsplit.weights.header import read_header
+
+USUAL = Workload()
+DEEP = Workload(prompt=2048, depth=8192)
+MANY = Workload(prompt=0, generate=64, streams=32)
+SHORT = Workload(prompt=512, generate=64, repeats=1)
+ROWS = {
+    "gpu": [
+        ("llama-8b-Q4_K_M", "gpu0", "cuda", [USUAL, DEEP, MANY]),
+        ("llama-8b-Q4_K_M", "gpu0/2", "cuda", [USUAL]),
+        ("llama-8b-Q4_K_M", "gpu0", "opencl", [USUAL]),
+        ("llama-8b-Q4_K_M", "gpu0", "portable", [USUAL]),
+        ("llama-8b-Q8_0", "gpu0", "cuda", [USUAL]),
+        ("llama-1b-Q4_K_M", "gpu0", "cuda", [USUAL, MANY]),
+        ("qwen3-30b-a3b-Q4_K_M", "gpu0", "cuda", [USUAL, MANY]),
+    ],
+    "cpu": [
+        ("llama-1b-Q4_K_M", "cpu0", "opencl", [SHORT]),
+        ("llama-1b-Q4_K_M", "cpu0/2", "opencl", [replace(SHORT, prompt=0)]),
+        ("smollm2-135m-Q8_0", "cpu0", "opencl", [SHORT]),
+    ],
+}
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("kind", choices=ROWS)
+parser.add_argument("models", type=Path)
+parser.add_argument("--only", default="", help="rows whose label has this text")
+parser.add_argument("--peer")
+parser.add_argument("--turns", type=int, default=1)
+args = parser.parse_args()
+
+
+def load(path, devices, driver, workloads):
+    """`portable` is OpenCL with the NVIDIA-only kernels turned off."""
+    context = max(workload.context for workload in workloads)
+    kv_tokens = max(context, *(workload.kv_tokens(256) for workload in workloads))
+    options = Options(devices, "row", None, context, kv_tokens, driver=driver.replace("portable", "opencl"))
+    found = blueprint.find_devices(options)
+    if driver == "portable":
+        found = replace(found, devices=tuple(variants(device)["portable"] for device in found.devices))
+    with patch.object(blueprint, "find_devices", lambda *_: found):
+        return open_runner(read_header(path), options)
+
+
+def peer_rates(path, workload):
+    sizes = {**asdict(workload), "prompt": workload.prompt or 1}
+    flags = [f"--{name}={sizes[name]}" for name in ("prompt", "generate", "depth", "streams")]
+    return json.loads(subprocess.check_output([*shlex.split(args.peer), path, *flags]))
+
+
+def report(label, path, model, workload, bandwidth, with_peer):
+    turns = [(measure(model, workload), with_peer and peer_rates(path, workload)) for _ in range(args.turns)]
+    for part, case in (
+        ("prefill", f"prefill {workload.prompt}"),
+        ("decode", f"decode, {workload.streams} at depth {workload.depth}"),
+    ):
+        if getattr(turns[0][0], part) is None:
+            continue
+        runs = [run for result, _ in turns for run in getattr(result, part).runs]
+        ours = statistics.median(runs)
+        peer = f"{statistics.median(rates[part] for _, rates in turns):,.1f}" if with_peer else ""
+        share = (
+            f"{ours / workload.streams * model.bytes_per_token / bandwidth:.0%}" if part == "decode" else ""
+        )
+        print(
+            f"| {label} | {case} | {ours:,.1f} | {(max(runs) - min(runs)) / ours:.1%} | {peer} | {share} |",
+            flush=True,
+        )
+
+
+print("| model, devices, driver | case | tokens/s | spread | llama.cpp | of memory bandwidth |")
+print("| --- " * 6 + "|")
+measured = None
+for name, devices, driver, workloads in ROWS[args.kind]:
+    label, path = f"{name}, {devices}, {driver}", args.models / f"{name}.gguf"
+    if args.only in label and path.exists():
+        with closing(load(path, devices, driver, workloads)) as model:
+            measured = measured or (model.sessions[0].device, model.measure_bandwidth())
+            for workload in workloads:
+                report(label, path, model, workload, measured[1], args.peer and "/" not in devices)
+if measured:
+    print(f"\n{measured[0]}, reading memory at {measured[1] / 1e9:,.1f} GB/s")
