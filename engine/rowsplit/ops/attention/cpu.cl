@@ -15,7 +15,7 @@ typedef octets loose_octets __attribute__((aligned(1)));
 #define LOAD_CODES(at) convert_float8(vload8(0, (__global const char *)(at)))
 #endif
 #define LOAD_KEYS(page, token, dim) (LOAD_CODES(CODES(page) + KEY_AT(token, dim)) * widen(LOAD_HALVES((page) + KEY_SCALE_AT(token, dim))))
-#define LOAD_VALUES(page, token, dim) (LOAD_CODES(CODES(page) + VALUE_AT(token, dim)) * widen((halves)(page)[VALUE_SCALE_AT(token, dim)]))
+#define LOAD_VALUES(page, token, dim) (LOAD_CODES(CODES(page) + VALUE_AT(token, dim)) * widen((halves)((page)[VALUE_SCALE_AT(token, dim)])))
 #else
 #define LOAD_KEYS(page, token, dim) widen(LOAD_HALVES((page) + KEY_AT(token, dim)))
 #define LOAD_VALUES(page, token, dim) widen(LOAD_HALVES((page) + VALUE_AT(token, dim)))

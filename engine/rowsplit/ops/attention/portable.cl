@@ -50,7 +50,7 @@ KERNEL attend(ATTENTION_ARGUMENTS) {
     weights[local_id()] = own;
     total = mul_add(total, fade, group_sum(own, scratch));
     top = new_top;
-    for (int i = 0; i < OWN_DIMS; i++) {
+    UNROLLED for (int i = 0; i < OWN_DIMS; i++) {
       const int dim = LEAST(i * GROUP_SIZE + local_id(), HEAD_DIM - 1);
       float sum = sums[i] * fade;
 #pragma unroll 8
@@ -62,6 +62,6 @@ KERNEL attend(ATTENTION_ARGUMENTS) {
     }
   }
   if (SINKS) total += two_to(sinks[head] * LOG2_E - top);
-  for (int i = 0; i < OWN_DIMS; i++)
+  UNROLLED for (int i = 0; i < OWN_DIMS; i++)
     if (i * GROUP_SIZE + local_id() < HEAD_DIM) out[at + i * GROUP_SIZE + local_id()] = sums[i] / total;
 }

@@ -1,0 +1,70 @@
+"""The families beyond Llama under splits, with a q8_0 cache, and with many requests at once."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from family_models import TINY, write_family
+
+TOKENS = np.random.default_rng(0).integers(0, 262, 150).tolist()
+SMALL = {"context": 256, "step_tokens": 48, "streams": 16}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("families")
+    return {name: write_family(folder / f"{name}.gguf", shape) for name, shape in TINY.items()}
+
+
+def logits(engine):
+    return np.concatenate([engine.logits(TOKENS), engine.logits(TOKENS[:20], batch=1)])
+
+
+def error(actual, expected):
+    """Nearly the worst of any position: a router can meet a near tie."""
+    return np.percentile(((actual - expected) ** 2).sum(axis=1) / (expected**2).sum(axis=1), 97)
+
+
+@pytest.mark.parametrize(
+    ("name", "kv_type", "devices", "ratio"),
+    [
+        ("gemma3", "q8_0", "@/3", [3, 2, 1]),
+        ("phi3", "f16", "@/2", [1, 1]),
+        ("gemma4", "f16", "@,@/2", [2, 2, 1]),
+        ("gpt-oss", "f16", "@/3", [1, 3, 2]),
+        ("qwen35moe", "f16", "@/2,@", [3, 2, 1]),
+    ],
+)
+def test_a_split_changes_no_bit(target, models, name, kv_type, devices, ratio):
+    with target.engine(models[name], kv_type=kv_type, **SMALL) as engine:
+        whole = logits(engine)
+    with target.engine(models[name], devices, split="row", ratio=ratio, kv_type=kv_type, **SMALL) as engine:
+        np.testing.assert_array_equal(logits(engine).view(np.uint32), whole.view(np.uint32))
+    assert error(whole[150:], whole[:20]) < (2e-3 if kv_type == "q8_0" else 5e-4)
+
+
+@pytest.mark.parametrize(("name", "kv_type"), [("gemma3", "q8_0"), ("gemma4", "f16"), ("qwen35moe", "f16")])
+def test_a_tensor_split_is_close_to_one_session_with_halves(target, models, name, kv_type):
+    with target.engine(models[name], **SMALL) as engine:
+        whole = logits(engine)
+    with target.engine(models[name], "@/2", split="tensor", ratio=[2, 1], kv_type=kv_type, **SMALL) as engine:
+        assert error(logits(engine), whole) < (2e-3 if kv_type == "q8_0" else 5e-4)
+
+
+@pytest.mark.parametrize("name", ["gemma4", "qwen35moe"])
+def test_requests_that_share_prefixes_and_run_short_of_pages_read_as_they_do_alone(target, models, name):
+    # One byte is one token. The pool holds two of these, and the window's pool less than one.
+    prompts = ["Once upon a time there was a model on two devices, and " * 2 + end for end in "aabbcd"]
+    with target.engine(models[name], context=256, kv_tokens=256, step_tokens=48, streams=3) as engine:
+
+        def reply(prompt):
+            return "".join(engine.generate(prompt, max_tokens=60, temperature=0, ignore_eos=True))
+
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            together = list(pool.map(reply, prompts))
+        counts = engine._scheduler.statistics()
+        assert counts.preemptions and counts.cached_tokens
+        for prompt, text in list(zip(prompts, together, strict=True))[1::2]:
+            engine.logits((TOKENS * 2)[:256])  # Leaves nothing in the cache.
+            assert reply(prompt) == text

@@ -1,0 +1,264 @@
+"""Writes models of the families that differ from Llama, with random weights, tiny or as they are published.
+
+python tests/family_models.py Qwen3.5-9B Q4_K_M out.gguf      a file to time
+"""
+
+import sys
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from rowsplit.ops.common.case import _random_rows
+from tiny_model import CONTROLS, TEMPLATE, TOKENS
+
+
+@dataclass(frozen=True)
+class Shape:
+    architecture: str
+    layers: int
+    embed: int
+    ffn: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab: int = len(TOKENS)
+    window: int = 0
+    tied: bool = True
+    rotated: int = 0
+    experts: tuple[int, int, int] = (0, 0, 0)
+    """How many there are, how many are used, and their width."""
+    delta: tuple[int, int, int] = (0, 0, 0)
+    """DeltaNet's value heads, key heads and head size."""
+    period: int = 6
+    global_kv_heads: int = 0
+    """If given, Gemma 4's global layers have so many, and use keys as values."""
+    shared_kv: int = 0
+    layer_input: int = 0
+
+
+_GEMMA, _QWEN, _OPENAI = 262144, 248320, 201088
+PUBLISHED = {
+    "gemma-3-1b": Shape("gemma3", 26, 1152, 6912, 4, 1, 256, _GEMMA, 512),
+    "gemma-3-4b": Shape("gemma3", 34, 2560, 10240, 8, 4, 256, _GEMMA, 1024),
+    "gemma-3-27b": Shape("gemma3", 62, 5376, 21504, 32, 16, 128, _GEMMA, 1024),
+    "Phi-3.5-mini": Shape("phi3", 32, 3072, 8192, 32, 32, 96, 32064, tied=False),
+    "Phi-4-mini": Shape("phi3", 32, 3072, 8192, 24, 8, 128, 200064, rotated=96),
+    "phi-4": Shape("phi3", 40, 5120, 17920, 40, 10, 128, 100352, tied=False),
+    "gemma-4-E4B": Shape("gemma4", 42, 2560, 10240, 8, 2, 256, _GEMMA, 512, shared_kv=18, layer_input=256),
+    "gemma-4-26B-A4B": Shape(
+        "gemma4", 30, 2816, 2112, 16, 8, 256, _GEMMA, 1024, experts=(128, 8, 704), global_kv_heads=2
+    ),
+    "gemma-4-31B": Shape("gemma4", 60, 5376, 21504, 32, 16, 256, _GEMMA, 1024, global_kv_heads=4),
+    "gpt-oss-20b": Shape("gpt-oss", 24, 2880, 2880, 64, 8, 64, _OPENAI, 128, False, experts=(32, 4, 2880)),
+    "Qwen3.5-0.8B": Shape("qwen35", 24, 1024, 3584, 8, 2, 256, _QWEN, rotated=64, delta=(16, 16, 128)),
+    "Qwen3.5-9B": Shape("qwen35", 32, 4096, 12288, 16, 4, 256, _QWEN, 0, False, 64, delta=(32, 16, 128)),
+    "Qwen3.5-27B": Shape("qwen35", 64, 5120, 17408, 24, 4, 256, _QWEN, 0, False, 64, delta=(48, 16, 128)),
+    "Qwen3.5-35B-A3B": Shape(
+        "qwen35moe", 40, 2048, 512, 16, 2, 256, _QWEN, 0, False, 64, (256, 8, 512), (32, 16, 128)
+    ),
+}
+
+# Head counts and sizes are those of the conformance files, so that the two share compiled kernels.
+TINY = {
+    "gemma3": Shape("gemma3", 6, 96, 192, 6, 2, 64, window=16),
+    "phi3": Shape("phi3", 2, 192, 192, 2, 2, 96),
+    "gemma4": Shape("gemma4", 5, 128, 192, 6, 2, 32, window=16, period=2, shared_kv=3, layer_input=32),
+    "gpt-oss": Shape("gpt-oss", 2, 128, 64, 6, 2, 64, window=16, experts=(4, 2, 64)),
+    "qwen35moe": Shape("qwen35moe", 4, 128, 64, 2, 1, 128, rotated=32, experts=(5, 2, 64), delta=(6, 2, 32)),
+}
+
+
+def metadata(s):
+    found = {
+        "block_count": s.layers,
+        "context_length": 131072,
+        "embedding_length": s.embed,
+        "feed_forward_length": s.ffn,
+        "attention.head_count": s.heads,
+        "attention.head_count_kv": s.kv_heads,
+        "attention.key_length": s.head_dim,
+        "attention.value_length": s.head_dim,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "attention.sliding_window": s.window,
+        "rope.dimension_count": s.rotated or s.head_dim,
+    }
+    if s.experts[0]:
+        keys = "expert_count", "expert_used_count", "expert_feed_forward_length"
+        found |= dict(zip(keys, s.experts, strict=True))
+    if s.delta[0]:
+        found |= dict(zip(("ssm.time_step_rank", "ssm.group_count", "ssm.state_size"), s.delta, strict=True))
+        found |= {"ssm.conv_kernel": 4, "ssm.inner_size": s.delta[0] * s.delta[2]}
+        pairs = s.rotated // 2
+        found["rope.dimension_sections"] = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3, 0]
+    if s.architecture == "qwen35moe":
+        found["expert_shared_feed_forward_length"] = s.ffn
+    if s.architecture == "gemma4":
+        for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+            found[key], found[f"{key}_swa"] = 2 * s.head_dim, s.head_dim
+        sliding = [(layer + 1) % s.period != 0 for layer in range(s.layers)]
+        found |= {
+            "attention.sliding_window_pattern": sliding,
+            "attention.head_count_kv": [
+                s.kv_heads if on else s.global_kv_heads or s.kv_heads for on in sliding
+            ],
+            "attention.shared_kv_layers": s.shared_kv,
+            "embedding_length_per_layer_input": s.layer_input,
+            "final_logit_softcapping": 30.0,
+        }
+    return found
+
+
+def tensors(s):
+    """Names and shapes. A name that has no ending gets `.weight`."""
+    found = {"token_embd": (s.vocab, s.embed), "output_norm": (s.embed,)}
+    found |= {} if s.tied else {"output": (s.vocab, s.embed)}
+    if s.layer_input:
+        inputs = s.layers * s.layer_input
+        found |= {"per_layer_token_embd": (s.vocab, inputs), "per_layer_model_proj": (inputs, s.embed)}
+        found["per_layer_proj_norm"] = (s.layer_input,)
+    if s.architecture == "gemma4":
+        found["rope_freqs"] = (s.head_dim,)
+    for layer in range(s.layers):
+        parts = _delta_net(s) if s.delta[0] and layer % 4 != 3 else _attention(s, layer)
+        parts |= {"attn_norm": (s.embed,), **_feed_forward(s)}
+        found |= {f"blk.{layer}.{name}": shape for name, shape in parts.items()}
+    ended = (".bias", ".scale", "ssm_a")
+    return {name if name.endswith(ended) else f"{name}.weight": shape for name, shape in found.items()}
+
+
+def _attention(s, layer):
+    is_large = s.architecture == "gemma4" and (layer + 1) % s.period == 0
+    size, keys_as_values = s.head_dim * (1 + is_large), is_large and s.global_kv_heads
+    queries, keys = s.heads * size, (keys_as_values or s.kv_heads) * size
+    found = {"attn_output": (s.embed, queries)}
+    if s.architecture == "phi3":
+        return found | {"attn_qkv": (queries + 2 * keys, s.embed)}
+    found["attn_q"] = (queries * (2 if s.delta[0] else 1), s.embed)
+    if layer < s.layers - s.shared_kv:
+        found |= dict.fromkeys(("attn_k",) if keys_as_values else ("attn_k", "attn_v"), (keys, s.embed))
+    if s.architecture == "gpt-oss":
+        return (
+            found | {f"{name}.bias": shape[:1] for name, shape in found.items()} | {"attn_sinks": (s.heads,)}
+        )
+    return found | {f"{name}_norm": (size,) for name in ("attn_q", "attn_k") if name in found}
+
+
+def _delta_net(s):
+    heads, key_heads, size = s.delta
+    channels = (heads + 2 * key_heads) * size
+    found = {"attn_qkv": (channels, s.embed), "ssm_conv1d": (channels, 4), "ssm_norm": (size,)}
+    found |= {"attn_gate": (heads * size, s.embed), "ssm_out": (s.embed, heads * size)}
+    found |= dict.fromkeys(("ssm_alpha", "ssm_beta"), (heads, s.embed))
+    return found | dict.fromkeys(("ssm_a", "ssm_dt.bias"), (heads,))
+
+
+def _feed_forward(s):
+    (count, _, width), embed = s.experts, s.embed
+    dense = {"ffn_gate": (s.ffn, embed), "ffn_up": (s.ffn, embed), "ffn_down": (embed, s.ffn)}
+    experts = {"ffn_gate_inp": (count, embed), "ffn_down_exps": (count, embed, width)}
+    gate_and_up = dict.fromkeys(("ffn_gate_exps", "ffn_up_exps"), (count, width, embed))
+    norms = ["post_attention_norm"]
+    if s.architecture == "phi3":
+        found, norms = {"ffn_up": (2 * s.ffn, embed), "ffn_down": (embed, s.ffn)}, ["ffn_norm"]
+    elif s.architecture == "gpt-oss":
+        found = experts | gate_and_up
+        found |= {f"{name}.bias": shape[:-1] for name, shape in found.items()}
+    elif s.architecture == "qwen35moe":
+        found = experts | gate_and_up | {f"{name}_shexp": shape for name, shape in dense.items()}
+        found["ffn_gate_inp_shexp"] = (embed,)
+    else:
+        found = dense
+    if s.architecture.startswith("gemma"):
+        norms += ["ffn_norm", "post_ffw_norm"]
+    if s.architecture == "gemma4":
+        found["layer_output_scale"] = (1,)
+    if s.architecture == "gemma4" and count:
+        found |= experts | {"ffn_gate_up_exps": (count, 2 * width, embed), "ffn_down_exps.scale": (count,)}
+        norms += ["ffn_gate_inp.scale", "pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2"]
+    if s.layer_input:
+        found |= {"inp_gate": (s.layer_input, embed), "proj": (embed, s.layer_input), "post_norm": (embed,)}
+    return found | dict.fromkeys(norms, (embed,))
+
+
+def _type_of(name, shape, mix):
+    if len(shape) == 1 or any(part in name for part in (".bias", "conv1d", "ffn_gate_inp")):
+        return "F32"
+    if mix == "MXFP4":
+        return mix if "_exps" in name else "Q8_0"
+    if mix != "Q4_K_M":
+        return mix
+    # As in such files, the logits and about half of the down projections get more bits.
+    wide = name.startswith(("output", "token_embd")) or ("ffn_down" in name and int(name.split(".")[1]) % 2)
+    return ("Q5_0", "Q8_0")[wide] if shape[-1] % 256 else ("Q4_K", "Q6_K")[wide]
+
+
+def write_family(path, shape, mix="F16", *, weights=True, keys=(), given=()):
+    """`keys` and `given` override hyperparameters and tensors. Without `weights` the data is a hole."""
+    random, given = np.random.default_rng(0), dict(given)
+
+    @cache
+    def pool(type_name, columns):
+        return _random_rows(random, type_name, 1021, columns)
+
+    def data(name, size, type_name):
+        if name in given:
+            return np.ascontiguousarray(given[name], np.float16 if type_name == "F16" else np.float32)
+        if len(size) > 1:
+            return pool(type_name, size[-1])[random.integers(1021, size=size[:-1])]
+        values = (
+            random.normal(0, 0.1, size)
+            if "bias" in name or "shexp" in name
+            else random.uniform(0.7, 1.3, size)
+        )
+        return (values * (-0.1 if name.endswith("ssm_a") else 1)).astype(np.float32)
+
+    writer = gguf.GGUFWriter(path, shape.architecture)
+    for key, value in (metadata(shape) | dict(keys)).items():
+        writer.add_key_value(f"{shape.architecture}.{key}", value, _value_type(value))
+    _add_vocabulary(writer, shape.vocab)
+    sizes = tensors(shape) | {name: values.shape for name, values in given.items()}
+    listed = [(name, size, _type_of(name, size, mix)) for name, size in sizes.items()]
+    data_bytes = 0
+    for name, size, type_name in listed:
+        kind = gguf.GGMLQuantizationType[type_name]
+        size_bytes = int(np.prod(gguf.quant_shape_to_byte_shape(size, kind)))
+        writer.add_tensor_info(name, size, np.dtype(np.float32), size_bytes, kind)
+        data_bytes += size_bytes + writer.data_alignment
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for tensor in listed if weights else ():
+        writer.write_tensor_data(data(*tensor))
+    writer.close()
+    with path.open("ab") as file:
+        file.truncate(file.tell() + (0 if weights else data_bytes))
+    return path
+
+
+def _value_type(value):
+    is_count = isinstance(value, int) and not isinstance(value, bool)
+    return gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
+
+
+def _add_vocabulary(writer, size):
+    kinds, words = gguf.TokenType, range(size - len(TOKENS))
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([*TOKENS, *(f"▁w{n}" for n in words)])
+    writer.add_token_types(
+        [kinds.CONTROL] * len(CONTROLS) + [kinds.NORMAL] + [kinds.BYTE] * 256 + [kinds.NORMAL] * len(words)
+    )
+    writer.add_chat_template(TEMPLATE)
+
+
+def narrowed(name, **changes):
+    """A published model's heads, in a model that is otherwise small."""
+    shape = PUBLISHED[name]
+    experts = (8, 3, 96) if shape.experts[0] else shape.experts
+    return replace(shape, **{"embed": 160, "ffn": 96, "vocab": len(TOKENS), "experts": experts, **changes})
+
+
+if __name__ == "__main__":
+    write_family(Path(sys.argv[3]), PUBLISHED[sys.argv[1]], sys.argv[2])

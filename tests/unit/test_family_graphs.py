@@ -1,0 +1,77 @@
+"""What can be told of the model families without weights: their plans, their memory and their refusals."""
+
+from dataclasses import replace
+
+import pytest
+
+from family_models import PUBLISHED, TINY, write_family
+from rowsplit.device import Device
+from rowsplit.drivers.discovery import Survey
+from rowsplit.errors import InputError
+from rowsplit.models.table import build_model
+from rowsplit.options import Options
+from rowsplit.session.blueprint import arrange, draft
+from rowsplit.weights.header import read_header
+
+H100 = Device("gpu0", "gpu", "cuda", "H100", 132, 80 << 30, 80 << 30, 227 << 10, 1024, 90)
+
+
+@pytest.fixture
+def programs(tmp_path):
+    def programs(shape, mix="F16", keys=(), devices="gpu0", **options):
+        path = write_family(tmp_path / "model.gguf", shape, mix, weights=False, keys=keys)
+        chosen = Options(devices, **{"streams": 1, "step_tokens": 64, **options})
+        model = build_model(read_header(path), chosen.kv_type)
+        return draft(model, chosen, arrange(chosen, Survey((H100,)))).lowered.programs
+
+    return programs
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_shapes_split_and_attend_on_tensor_cores(programs, name):
+    shape = PUBLISHED[name]
+    shape = replace(shape, layers=8, vocab=1024, shared_kv=min(shape.shared_kv, 2))
+    for program in programs(shape, "Q4_K_M", devices="gpu0/2", split="tensor", ratio="3,2"):
+        attending = {kernel.files[-1] for kernel in program.kernels if kernel.entry == "attend"}
+        assert attending == {"rowsplit/ops/attention/mma.cl"}
+
+
+def test_only_global_layers_grow_with_the_context(programs):
+    short, long = (programs(TINY["gemma3"], context=size)[0].size_bytes("kv") for size in (1024, 65536))
+    token_bytes = 2 * 2 * 64 * 2
+    assert long - short == (65536 - 1024) * token_bytes
+    assert short - 1024 * token_bytes == 5 * (3 * 32 + 64) * token_bytes
+
+
+def test_q8_0_takes_34_bytes_for_32_values(programs):
+    halves, codes = (programs(TINY["phi3"], kv_type=name)[0].size_bytes("kv") for name in ("f16", "q8_0"))
+    assert codes * 64 == halves * 34
+
+
+def test_layers_that_share_kv_take_no_memory(programs):
+    shared, cut_off = TINY["gemma4"], replace(TINY["gemma4"], layers=2, shared_kv=0)
+    assert programs(shared)[0].size_bytes("kv") == programs(cut_off)[0].size_bytes("kv")
+
+
+def test_recurrent_state_is_cut_by_head(programs):
+    shape = replace(PUBLISHED["Qwen3.5-9B"], layers=3, vocab=1024)
+    whole = programs(shape)[0].size_bytes("kv")
+    parts = programs(shape, devices="gpu0/2", split="row", ratio="3,1")
+    assert [program.size_bytes("kv") for program in parts] == [whole * 3 // 4, whole // 4]
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "message"),
+    [
+        ("gemma3", {"attention.key_length": 1024, "attention.value_length": 1024}, "512 at most"),
+        ("gemma4", {"attention.shared_kv_layers": 4}, "could share"),
+        ("gemma4", {"attention.sliding_window_pattern": [True]}, "for each layer"),
+        ("phi3", {"rope.scaling.type": "longrope"}, "RoPE scaling"),
+        ("phi3", {"feed_forward_length": 96}, "ffn_up.weight with the shape"),
+        ("qwen35moe", {"ssm.state_size": 24, "ssm.inner_size": 144}, "DeltaNet heads that rowsplit cannot"),
+        ("qwen35moe", {"ssm.group_count": 4}, "6 DeltaNet heads on 4"),
+    ],
+)
+def test_refusals(programs, name, keys, message):
+    with pytest.raises(InputError, match=message):
+        programs(TINY[name], keys=keys)

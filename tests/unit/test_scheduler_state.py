@@ -1,0 +1,98 @@
+"""Scheduling for layers with a sliding window or a recurrent state. The fake runner checks every slot."""
+
+import random
+from contextlib import closing
+
+import pytest
+
+from fake_runner import VOCAB, Client, FakeRunner, alone
+from rowsplit.generate.request import Request
+from rowsplit.generate.sampling import Sampling
+from rowsplit.generate.scheduler import Scheduler
+
+GREEDY = Sampling(temperature=0)
+KINDS = [{"window": 6}, {"recurrent": True}, {"window": 9, "recurrent": True}]
+each_kind = pytest.mark.parametrize("kind", KINDS, ids=["window", "recurrent", "both"])
+
+
+def words(length, salt):
+    return random.Random(salt).choices(range(VOCAB), k=length)
+
+
+def finish(scheduler, prompt, max_tokens=3):
+    """The reply, and how many tokens were reused."""
+    client = Client(scheduler, Request(prompt, GREEDY, max_tokens))
+    assert client.end.error is None
+    assert client.tokens == alone(client.request)
+    return client.tokens, client.end.cached_tokens
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_any_mix_with_preemption_and_failures_reads_as_each_does_alone(seed):
+    rng = random.Random(seed)
+
+    def new_runner(error=None, dies_at_step=None):
+        page_tokens = rng.choice([1, 4, 16])
+        sizes = {"step_tokens": rng.choice([3, 16, 64]), "step_outputs": rng.choice([1, 3, 8])}
+        pages = rng.choice([112, 160, 800]) // page_tokens
+        return FakeRunner(
+            page_tokens=page_tokens, pages=pages, dies_at_step=dies_at_step, **sizes, **KINDS[seed % 3]
+        )
+
+    runner = new_runner(dies_at_step=rng.choice([None, rng.randrange(60)]))
+    with closing(Scheduler(runner, recover=new_runner, most_ahead=rng.randrange(4))) as scheduler:
+        for _ in range(2):
+            clients, cancelled = [], []
+            for _ in range(8):
+                prompt = words(rng.randint(1, 70), rng.randrange(2)) + words(rng.randrange(9), rng.random())
+                clients.append(Client(scheduler, Request(prompt, GREEDY, rng.randint(1, 30))))
+                if rng.random() < 0.2:
+                    cancelled.append(rng.choice(clients))
+                    scheduler.cancel(cancelled[-1].job)
+            for client in clients:
+                expected = alone(client.request)
+                assert client.end.error is None
+                assert client.tokens == (expected[: len(client.tokens)] if client in cancelled else expected)
+        pool = scheduler._pipeline.batcher.pool
+    pool.begin_step()
+    assert (pool.available, pool.windows.available, pool.states.available) == (
+        pool.pages,
+        pool.windows.size,
+        pool.states.size,
+    )
+
+
+@each_kind
+def test_a_repeated_prompt_and_the_next_turn_of_a_chat_are_reused(kind):
+    with closing(Scheduler(FakeRunner(**kind))) as scheduler:
+        prompt = words(50, 0)
+        reply, cached = finish(scheduler, prompt, 21)
+        assert cached == 0
+        assert finish(scheduler, prompt)[1] == 48
+        assert finish(scheduler, prompt + reply + words(5, 1))[1] == 68
+
+
+@each_kind
+def test_a_shared_opening_is_reused_once_a_second_request_has_shown_where_it_ends(kind):
+    with closing(Scheduler(FakeRunner(step_outputs=1, **kind))) as scheduler:
+        finish(scheduler, words(22, 0) + words(90, 1))
+        cached = [finish(scheduler, words(22, 0) + words(9, salt))[1] for salt in (2, 3, 4)]
+        assert cached[0] < 20 and cached[1:] == [20, 20]
+
+
+def test_a_long_reply_does_not_push_out_the_snapshots_of_prompts():
+    with closing(Scheduler(FakeRunner(recurrent=True))) as scheduler:
+        finish(scheduler, words(10, 0), 1)
+        finish(scheduler, words(10, 1), 100)
+        assert [finish(scheduler, words(10, salt), 1)[1] for salt in (0, 1)] == [8, 8]
+
+
+@each_kind
+def test_a_preempted_request_goes_on_from_what_is_left_of_it(kind):
+    runner = FakeRunner(pages=30, paused=True, **kind)
+    with closing(Scheduler(runner)) as scheduler:
+        clients = [Client(scheduler, Request(words(41, salt), GREEDY, 22)) for salt in range(2)]
+        runner.resume()
+        assert [client.tokens for client in clients] == [alone(client.request) for client in clients]
+        assert scheduler.statistics().preemptions == 1
+        assert sum(span.position == 0 for step in runner.steps for span in step) == 2
