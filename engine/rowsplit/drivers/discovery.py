@@ -1,5 +1,6 @@
 """Finds this machine's devices, and says why one cannot be used. The calling process opens none of them."""
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -14,11 +15,13 @@ from typing import Any
 
 from rowsplit.cache import cache_dir
 from rowsplit.device import Device
-from rowsplit.drivers import host
+from rowsplit.drivers import host, pci
 from rowsplit.drivers.source import BinaryCache
 
 _PROBE_SECONDS = 120
 _POCL = "Portable Computing Language"
+_REPLAY_GAIN = 1.25
+"""What command buffers must gain in their trial in order to be used; less could be noise."""
 
 
 @dataclass(frozen=True)
@@ -57,22 +60,66 @@ def survey(driver: str = "auto", *, cpus: bool = True, gpus: bool = True) -> Sur
 
     with ThreadPoolExecutor(2) as pool:
         from_cuda, from_opencl = pool.map(listed, ("cuda", "opencl"), (wants_cuda, cpus or driver != "cuda"))
+    # A GPU that the choice of driver leaves out needs no explaining.
+    vendors = {fields["vendor"] for fields in from_cuda + from_opencl if fields["kind"] == "gpu"}
+    if gpus:
+        problems += pci.unlisted_gpus(vendors if cpus or driver != "cuda" else {*vendors, pci.AMD, pci.INTEL})
     if driver == "cuda":
         from_opencl = [fields for fields in from_opencl if not fields.get("sm")]
     elif driver == "auto":
         # NVRTC 13 compiles for nothing older than Turing.
         from_cuda = [fields for fields in from_cuda if fields["sm"] >= 75]
 
-    seen: dict[str, dict[str, Any]] = {}
-    for fields in from_cuda + from_opencl:
-        identity = fields.pop("identity")
-        if fields["kind"] == "gpu" and gpus:
-            seen.setdefault(identity, fields)
-    devices = [Device.from_json({**fields, "name": f"gpu{n}"}) for n, fields in enumerate(seen.values())]
+    devices = _working_gpus(from_cuda + from_opencl, problems) if gpus else []
     if cpus:
-        runtimes = [Device.from_json({**f, "name": "cpu0"}) for f in from_opencl if f["kind"] == "cpu"]
-        devices += _best_cpu(cpu, runtimes, problems)
-    return Survey(tuple(devices), tuple(problems))
+        devices += _best_cpu(cpu, [_device(f, "cpu0") for f in from_opencl if f["kind"] == "cpu"], problems)
+    return Survey(tuple(map(_with_best_replay, devices)), tuple(problems))
+
+
+def _device(fields: dict[str, Any], name: str) -> Device:
+    own = {key: value for key, value in fields.items() if key not in ("identity", "vendor")}
+    return Device.from_json({**own, "name": name})
+
+
+def _working_gpus(listed: list[dict[str, Any]], problems: list[str]) -> list[Device]:
+    """Each GPU once, under the first driver that can run a kernel on it."""
+    found: dict[str, Device] = {}
+    for fields in listed:
+        if fields["kind"] != "gpu" or fields["identity"] in found:
+            continue
+        gpu = _device(fields, f"gpu{len(found)}")
+        try:
+            if gpu.driver == "opencl":
+                _trial("try", gpu)
+            found[fields["identity"]] = gpu
+        except _ProbeError as error:
+            problems.append(
+                f"{gpu.label} cannot run a kernel under {gpu.runtime} ({error}); "
+                "it needs free memory and a runtime with OpenCL 1.2, so install its maker's latest."
+            )
+    return list(found.values())
+
+
+def _with_best_replay(device: Device) -> Device:
+    """It keeps `command_buffers` only if they give right answers, and sooner than plain launches."""
+    if "command_buffers" not in device.features:
+        return device
+    with contextlib.suppress(_ProbeError):
+        (seconds,) = _trial("replay", device)
+        if seconds["plain"] > _REPLAY_GAIN * seconds["recorded"]:
+            return device
+    return replace(device, features=tuple(name for name in device.features if name != "command_buffers"))
+
+
+def _trial(job: str, device: Device) -> list[dict[str, Any]]:
+    """A probe of one device. One that succeeds is not made again."""
+    trials = BinaryCache(cache_dir() / "trials")
+    key = (job, device.runtime, device.label, sys.prefix, shutil.which("ld") or "")
+    if (kept := trials.read(*key)) is None:
+        kept = json.dumps(_probe(job, *map(str, device.address))).encode()
+        trials.write(kept, *key)
+    found: list[dict[str, Any]] = json.loads(kept)
+    return found
 
 
 def _host_cpu() -> Device:
@@ -90,17 +137,15 @@ def _best_cpu(cpu: Device, runtimes: list[Device], problems: list[str]) -> list[
             int(part) for part in re.findall(r"\d+", runtime.runtime)[:2]
         ]
 
-    trials = BinaryCache(cache_dir() / "trials")
     for runtime in sorted(runtimes, key=merit, reverse=True):
-        key = (runtime.runtime, runtime.label, sys.prefix, shutil.which("ld") or "")
         try:
-            if trials.read(*key) is None:
-                _probe("try", *map(str, runtime.address))
-                trials.write(b"works", *key)
+            _trial("try", runtime)
         except _ProbeError as error:
             problems.append(_remedy(runtime, str(error)))
             continue
         features = host.cpu_features() if runtime.runtime.startswith(_POCL) else ()
+        # There a batch is a single launch already (see cpu_calls.py).
+        features += () if "x86_linux" in features else runtime.features
         return [
             replace(
                 runtime, label=cpu.label, units=cpu.units, memory_bytes=cpu.memory_bytes, features=features

@@ -12,13 +12,16 @@ import numpy as np
 import pyopencl as cl
 
 from rowsplit.device import Device
+from rowsplit.drivers.command_buffer import CommandBuffers
 from rowsplit.drivers.protocol import Bytes, Memory
-from rowsplit.drivers.source import BinaryCache, build_all, module_of, source_of
+from rowsplit.drivers.source import BinaryCache, build_all, module_of, opencl_options, source_of
+from rowsplit.drivers.targets import intel_target_names
 from rowsplit.errors import DeviceError
 from rowsplit.program import Kernel, Launch
 
 _Sizes = ctypes.c_size_t * 3
 _MOST_PENDING_BYTES = 64 << 20
+_DEVICE_ID_INTEL = 0x4251
 
 
 class Driver:
@@ -30,6 +33,8 @@ class Driver:
         self.programs: dict[Kernel, Any] = {}
         self._built: dict[tuple[str, str], Any] = {}
         self._cache = BinaryCache(cache)
+        self._targets = _target_names(self.device)
+        self.has_command_buffers = "command_buffers" in device.features
         self.queues = [Queue(self) for _ in range(slices)]
 
     def compile(
@@ -38,15 +43,13 @@ class Driver:
         self.programs = build_all(kernels, lambda m: self.build(source_of(m, device), m, device), progress)
 
     def build(self, source: str, module: Kernel, device: Device) -> Any:
-        options = "-cl-std=CL1.2"
-        if device.sm:
-            options += (
-                f" -cl-nv-maxrregcount={min(255, 65536 // (module.group_size * module.resident_groups))}"
-            )
+        options = opencl_options(module, device)
         if (source, options) in self._built:
             return self._built[source, options]
         key = (source, options, device.label, device.runtime)
-        program: Any = self._from_binary(self._cache.read(*key), options)
+        keys = [key, *((source, options, target) for target in self._targets)]
+        kept = (self._from_binary(self._cache.read(*one), options) for one in keys)
+        program: Any = next((one for one in kept if one is not None), None)
         if program is None:
             # pyopencl's own Program would add a second cache, and generate Python code for every kernel.
             program = cl._cl._Program(self.context, source)
@@ -83,6 +86,7 @@ class Queue:
         # Called directly, a launch makes no event and lets go of the interpreter, which a kernel that
         # runs in the caller's thread would otherwise hold for as long as it spins.
         self._library = ctypes.CDLL(cl._cl.__file__)
+        self._command_buffers = CommandBuffers(self._queue) if driver.has_command_buffers else None
 
     def attach(self) -> None:
         """Any thread may use an OpenCL queue."""
@@ -98,6 +102,8 @@ class Queue:
 
     def release(self) -> None:
         self.finish()
+        if self._command_buffers is not None:
+            self._command_buffers.release()
 
     def fill(self, memory: Memory, byte: int, size_bytes: int) -> None:
         pattern = np.full(64 if size_bytes % 64 == 0 else 1, byte, np.uint8)
@@ -168,7 +174,10 @@ class Queue:
                         f"{kernels[at].function_name} for {launches[at].label} gave OpenCL error {status}"
                     )
 
-        return replay
+        if self._command_buffers is None or len(launches) == 1:
+            return replay
+        commands = [(kernel, *_sizes(launch)) for kernel, launch in zip(kernels, launches, strict=True)]
+        return self._command_buffers.record(commands, replay)
 
     def profile(self, launches: Sequence[Launch], buffers: Mapping[str, Memory]) -> list[tuple[float, float]]:
         self.finish()
@@ -214,6 +223,16 @@ class Queue:
             oldest, size = self._pending.popleft()
             oldest.wait()
             self._pending_bytes -= size
+
+
+def _target_names(device: cl.Device) -> list[str]:
+    """The targets of `rowsplit compile` whose binaries this device may accept."""
+    if "cl_intel_device_attribute_query" not in device.extensions or not device.type & cl.device_type.GPU:
+        return []
+    pci_id = ctypes.c_uint32()
+    size, handle = ctypes.c_size_t(4), ctypes.c_void_p(device.int_ptr)
+    ctypes.CDLL(cl._cl.__file__).clGetDeviceInfo(handle, _DEVICE_ID_INTEL, size, ctypes.byref(pci_id), None)
+    return intel_target_names(pci_id.value)
 
 
 def _sizes(launch: Launch) -> tuple[tuple[int, int, int], tuple[int, int, int]]:

@@ -1,10 +1,14 @@
 """Lists one driver's devices as JSON, or tries one out. It runs as a process of its own, since a broken
-runtime may abort whoever loads it: `python -m rowsplit.drivers.probe cuda | opencl | try PLATFORM DEVICE`.
+runtime may abort whoever loads it.
+
+    python -m rowsplit.drivers.probe cuda | opencl | try PLATFORM DEVICE | replay PLATFORM DEVICE
 """
 
 import json
 import sys
 from typing import Any
+
+from rowsplit.drivers import pci
 
 
 def _cuda() -> list[dict[str, Any]]:
@@ -35,6 +39,7 @@ def _cuda() -> list[dict[str, Any]]:
                 "sm": 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
                 "runtime": f"CUDA driver {call(cu.cuDriverGetVersion)}, {nvrtc.release()}",
                 "address": [ordinal],
+                "vendor": pci.NVIDIA,
                 "identity": f"{attribute('PCI_DOMAIN_ID')}:{attribute('PCI_BUS_ID')}",
             }
         )
@@ -43,6 +48,8 @@ def _cuda() -> list[dict[str, Any]]:
 
 def _opencl() -> list[dict[str, Any]]:
     import pyopencl as cl
+
+    from rowsplit.drivers.command_buffer import EXTENSION
 
     found = []
     for platform_number, platform in enumerate(cl.get_platforms()):
@@ -62,6 +69,8 @@ def _opencl() -> list[dict[str, Any]]:
                 "runtime": f"{platform.name} {device.driver_version}",
                 "address": [platform_number, number],
                 "identity": _opencl_identity(device, number),
+                "vendor": device.vendor_id,
+                "features": ["command_buffers"] * (EXTENSION in device.extensions.split()),
             }
             if "cl_nv_device_attribute_query" in device.extensions:
                 sm = 10 * device.compute_capability_major_nv + device.compute_capability_minor_nv
@@ -87,7 +96,7 @@ def _try(platform: int, number: int) -> list[dict[str, Any]]:
     context = cl.Context([cl.get_platforms()[platform].get_devices()[number]])
     queue = cl.CommandQueue(context)
     program = cl._cl._Program(context, "__kernel void mark(__global int *x) { x[get_global_id(0)] = 7; }")
-    program._build(options=b"", devices=None)
+    program._build(options=b"-cl-std=CL1.2", devices=None)
     kernel, marks = cl._cl.Kernel(program, "mark"), bytearray(4)
     buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE, 4)
     kernel.set_arg(0, buffer)
@@ -98,8 +107,15 @@ def _try(platform: int, number: int) -> list[dict[str, Any]]:
     return []
 
 
+def _replay(platform: int, number: int) -> list[dict[str, Any]]:
+    import pyopencl as cl
+
+    from rowsplit.drivers.replay_trial import time_replays
+
+    return [time_replays(cl.get_platforms()[platform].get_devices()[number])]
+
+
 if __name__ == "__main__":
     job, *address = sys.argv[1:]
-    print(
-        json.dumps(_cuda() if job == "cuda" else _opencl() if job == "opencl" else _try(*map(int, address)))
-    )
+    jobs: dict[str, Any] = {"cuda": _cuda, "opencl": _opencl, "try": _try, "replay": _replay}
+    print(json.dumps(jobs[job](*map(int, address))))

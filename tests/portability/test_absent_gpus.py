@@ -1,0 +1,114 @@
+"""The kernels compile for GPUs that this machine lacks, and land where a run on one would look."""
+
+import ctypes.util
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from rowsplit.drivers.discovery import Survey
+from rowsplit.drivers.source import BinaryCache, opencl_options, source_of
+from rowsplit.drivers.targets import intel_target_names, parse_target
+from rowsplit.harness.representatives import representatives
+from rowsplit.models.table import build_model
+from rowsplit.options import Options
+from rowsplit.session.blueprint import arrange, draft
+from rowsplit.weights.header import read_header
+from tiny_model import write_model
+
+pytestmark = [pytest.mark.portability, pytest.mark.timeout(900)]
+
+AMD_LIBRARIES = Path("/usr/lib/x86_64-linux-gnu/amdgcn/bitcode")
+
+
+def rowsplit_compile(*arguments):
+    command = [sys.executable, "-m", "rowsplit", "compile", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def compiled(*arguments):
+    done = rowsplit_compile(*arguments)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def kernels_of(path, device):
+    options = Options("gpu0")
+    blueprint = draft(build_model(read_header(path)), options, arrange(options, Survey((device,))))
+    return blueprint.lowered.programs[0].kernels
+
+
+@pytest.fixture
+def ocloc(need):
+    need(ctypes.util.find_library("ocloc"), "libocloc.so")
+
+
+@pytest.fixture(scope="module")
+def layer_of_8b(tmp_path_factory):
+    shape = {"layers": 1, "embed": 4096, "ffn": 14336, "heads": 32, "kv_heads": 8, "head_dim": 128}
+    return write_model(tmp_path_factory.mktemp("8b") / "m.gguf", weights=False, type_name="Q4_K", **shape)
+
+
+@pytest.mark.usefixtures("ocloc")
+def test_every_kernel_for_an_arc(tmp_path):
+    output = compiled("--target", "intel:acm-g10", "--out", tmp_path)
+    assert "matvec.cl" in output and "tiled.cl" in output
+
+
+@pytest.mark.usefixtures("ocloc")
+def test_a_max_1100_finds_a_models_binaries(layer_of_8b, tmp_path):
+    compiled("--target", "intel:pvc", layer_of_8b, "--out", tmp_path)
+    card = replace(parse_target("intel:pvc").device, label="Max 1100", units=448, memory_bytes=48 << 30)
+    for kernel in kernels_of(layer_of_8b, card):
+        key = source_of(kernel, card), opencl_options(kernel, card)
+        assert any(BinaryCache(tmp_path).read(*key, name) for name in intel_target_names(0x0BDA))
+
+
+@pytest.mark.usefixtures("ocloc")
+def test_an_unknown_pci_id_is_refused(tmp_path):
+    done = rowsplit_compile("--target", "intel:0x1234", "--out", tmp_path)
+    assert done.returncode == 2 and "does not know the GPU 0x1234" in done.stderr
+
+
+def test_every_kernel_for_hopper(tmp_path):
+    output = compiled("--target", "nvidia:sm_90", "--out", tmp_path)
+    assert all(re.search(r"\d+ registers, \d+ bytes spilled", line) for line in output.splitlines()[:-1])
+    assert "matmul/mma.cl" in output and "attention/mma.cl" in output
+
+
+@pytest.mark.parametrize(("sm", "units"), [(75, 40), (86, 82)])
+def test_the_cuda_driver_compiles_nothing_afterwards(layer_of_8b, tmp_path, monkeypatch, sm, units):
+    from rowsplit.drivers import cuda, nvrtc
+
+    compiled("--target", f"nvidia:sm_{sm}", layer_of_8b, "--out", tmp_path)
+    card = replace(parse_target(f"nvidia:sm_{sm}").device, units=units, memory_bytes=16 << 30)
+    monkeypatch.setattr(nvrtc, "compile_source", lambda *_: pytest.fail("it compiled a kernel"))
+    monkeypatch.setattr(cuda, "call", lambda *_: None)
+    monkeypatch.setattr(cuda, "Queue", lambda *_: None)
+    driver = cuda.Driver(replace(card, address=(0,)), 1, tmp_path)
+    driver.compile(kernels_of(layer_of_8b, card), card, lambda *_: None)
+    assert driver.binaries and all(binary.startswith(b"\x7fELF") for binary in driver.binaries.values())
+
+
+def test_every_kernel_for_amdgcn(need):
+    need(shutil.which("clang-15") and AMD_LIBRARIES.exists(), "clang-15 or rocm-device-libs")
+    radeon = replace(parse_target("intel:acm-g10").device, max_group_size=256, local_bytes=64 << 10)
+    command = [
+        "clang-15",
+        "-x",
+        "cl",
+        "-cl-std=CL1.2",
+        "-O3",
+        "-target",
+        "amdgcn-amd-amdhsa",
+        "-mcpu=gfx1030",
+    ]
+    command += [f"--rocm-device-lib-path={AMD_LIBRARIES}", "-S", "-o", "-", "-"]
+    for kernel in representatives(radeon):
+        done = subprocess.run(command, input=source_of(kernel, radeon), capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        assert f".amdhsa_kernel {kernel.entry}" in done.stdout

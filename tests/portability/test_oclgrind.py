@@ -1,0 +1,82 @@
+"""The kernels of AMD's and Intel's GPUs under Oclgrind, which sees every race and every stray access.
+
+It also enforces work-groups of 64 and 32 KB of local memory. Buffers have no guard bytes here, since a read
+of those would be in bounds.
+"""
+
+from dataclasses import replace
+from importlib.resources import files
+
+import numpy as np
+import pytest
+
+from rowsplit.harness.cases import all_cases, variants
+from rowsplit.harness.check import Rig, submit, write_inputs
+from rowsplit.harness.trial import Trial
+from rowsplit.ops.common.case import tokens
+from rowsplit.ops.common.site import pitch
+from rowsplit.ops.table import OPS
+from rowsplit.session import deployment
+
+pytestmark = [pytest.mark.portability, pytest.mark.timeout(900)]
+
+
+def small(op, name="", type_name=None):
+    """The first such case, with few enough tokens for a simulator."""
+    cases = (c for c in all_cases() if c.op == op and name in c.name and type_name in (None, c.type_name))
+    case = next(cases)
+    return replace(case, steps=tokens(1, 3) if op in ("matmul", "experts") else case.steps[:2])
+
+
+CASES = [small(op) for op in OPS if op != "matmul"]
+CASES += [small("matmul", "norm and gate"), small("matmul", "bias and residual"), small("matmul", "17 rows")]
+
+
+@pytest.fixture
+def complaints(under, monkeypatch, tmp_path):
+    """Runs a case, holds it to its reference unless it is planted, and gives what Oclgrind wrote."""
+    log = tmp_path / "oclgrind.log"
+    limits = {"OCLGRIND_MAX_WGSIZE": 64, "OCLGRIND_LOCAL_MEM_SIZE": 32 << 10, "OCLGRIND_MAX_ERRORS": 3}
+    device = under("oclgrind", OCLGRIND_DATA_RACES=1, OCLGRIND_CHECK_API=1, OCLGRIND_LOG=log, **limits)
+    monkeypatch.setattr(deployment, "PATIENCE_SECONDS", 600.0)
+
+    def complaints(case, planted=False):
+        trial, rig = Trial(case, 0, tmp_path / "weights"), Rig(device, 1, tmp_path)
+        _, lowered = trial.lower(rig.seats, variants(device)["portable"], [1], "staged")
+        try:
+            loaded = deployment.Deployment(rig.cluster, lowered)
+            loaded.loaded.result()
+            for turn, expected in zip(trial.turns, trial.expected, strict=True):
+                write_inputs(rig.cluster, turn).result()
+                submit(loaded, trial, turn).result()
+                for value, rows in expected.items() if not planted else ():
+                    request = {"do": "read", "read": [0, value.name, 4 * len(rows) * pitch(value)]}
+                    floats = np.frombuffer(rig.cluster.request(request).result().payload, np.float32)
+                    errors = floats.reshape(len(rows), -1)[:, : value.width] - rows
+                    assert ((errors**2).sum(1) <= case.tolerance * (rows**2).sum(1)).all(), log.read_text()
+        finally:
+            rig.close()
+        return log.read_text()
+
+    return complaints
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.op} {case.name}")
+def test_no_race_and_no_stray_access(complaints, case):
+    report = complaints(case)
+    assert not report, report
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"), [("out[0] = local_id(); ", "data race"), ("out[-1] = 0; ", "Invalid write")]
+)
+def test_a_planted_fault_is_seen(complaints, monkeypatch, tmp_path, wrong, message):
+    source, planted, op = (files("rowsplit") / "ops/add/add.cl").read_text(), tmp_path / "add.cl", OPS["add"]
+    planted.write_text(source.replace("out[row * pitch + at] =", wrong + "out[row * pitch + at] ="))
+
+    def launches(site, tasks):
+        found = op.launches(site, tasks)
+        return [replace(one, kernel=replace(one.kernel, files=(str(planted),))) for one in found]
+
+    monkeypatch.setitem(OPS, "add", replace(op, launches=launches))
+    assert message in complaints(small("add"), planted=True)
