@@ -94,7 +94,8 @@ def abridged(graph: Graph, likeness: Mapping[Node, Hashable]) -> tuple[Graph, di
     for node in graph.nodes:
         nodes.setdefault(node.layer, []).append(likeness[node])
     first: dict[tuple[Hashable, ...], int] = {}
-    stand_ins = {layer: first.setdefault(tuple(kind), layer) for layer, kind in nodes.items()}
+    # The first layer stands for no other, since its input does not come from a layer.
+    stand_ins = {layer: first.setdefault((layer == 0, *kind), layer) for layer, kind in nodes.items()}
     # The layer before each is kept too, so that its input arrives cut as it really is.
     kept = {layer - back for layer in first.values() for back in (0, 1)}
     return replace(graph, nodes=tuple(node for node in graph.nodes if node.layer in kept)), stand_ins

@@ -54,8 +54,10 @@ def test_a_rig_gives_its_devices_and_links(tmp_path):
         TEXT.replace("Two", "Café").encode("cp1252"),
         TEXT.upper(),
         TEXT.replace("[[device]]", "[[Device]]", 1),
+        TEXT.replace(" = ", "\N{NO-BREAK SPACE}= "),
+        TEXT.replace("= 900", '= "900"').replace("= 1\n", '= "1"\n'),
     ],
-    ids=["bom", "crlf", "cr", "utf-16", "cp1252", "upper", "mixed"],
+    ids=["bom", "crlf", "cr", "utf-16", "cp1252", "upper", "mixed", "nbsp", "quoted"],
 )
 def test_it_reads_alike_however_it_was_saved(tmp_path, content):
     plain, other = read_rig(saved(tmp_path, TEXT)), read_rig(saved(tmp_path, content))

@@ -112,9 +112,13 @@ def _text(data: bytes) -> str:
             text = data.decode("utf-8-sig")
         except UnicodeDecodeError:
             text = data.decode("cp1252", errors="replace")
-    text = re.sub(r"\r+\n?", "\n", text)
+    text = re.sub(r"\r+\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
     # TOML tells [[Device]] from [[device]], and would lose their order.
     return re.sub(r"(?m)^[ \t]*\[\[[\w \t]+\]\]", lambda header: header[0].lower(), text)
+
+
+def _unquoted(value: Any) -> Any:
+    return float(value) if isinstance(value, str) and re.fullmatch(r" *[0-9]+(\.[0-9]+)? *", value) else value
 
 
 class _Table:
@@ -124,7 +128,7 @@ class _Table:
         if len(self._fields) < len(fields):
             raise self.refuse("has a key twice, in different letter cases; remove one")
         # A later format may have other keys, and its version is then the better thing to report.
-        known = self._fields.get("version", VERSION) == VERSION or "version" not in allowed
+        known = _unquoted(self._fields.get("version", VERSION)) == VERSION or "version" not in allowed
         for key in self._fields if known else ():
             if key not in allowed:
                 raise self.refuse(f"has the unknown key {key!r:.40}; the keys are {', '.join(allowed)}")
@@ -143,18 +147,18 @@ class _Table:
 
     def text(self, key: str, default: str | None = None) -> str:
         value = self.get(key, default)
-        if not isinstance(value, str) or not value.isprintable():
-            raise self.bad(key, "text in quotes")
+        if not isinstance(value, str) or re.search(r"[\x00-\x1f\x7f-\x9f]", value):
+            raise self.bad(key, "one line of text in quotes")
         return value.strip()
 
     def number(self, key: str, default: float | None = None) -> float:
-        value = self.get(key, default)
+        value = _unquoted(self.get(key, default))
         if type(value) not in (int, float) or not 1e-9 <= value <= 1e12:
-            raise self.bad(key, "a number above zero, without quotes")
+            raise self.bad(key, "a number above zero")
         return float(value)
 
     def whole(self, key: str, default: int, least: int = 1) -> int:
-        value = self.get(key, default)
+        value = _unquoted(self.get(key, default))
         if type(value) not in (int, float) or not least <= value <= 1 << 16 or value != int(value):
             raise self.bad(key, f"a whole number from {least} to {1 << 16}")
         return int(value)
@@ -195,7 +199,7 @@ def _rig(top: _Table) -> Rig:
     version = top.get("version", "")
     if version == "":
         raise top.refuse(f"has no format version; begin it with the line version = {VERSION}")
-    if version != VERSION:
+    if _unquoted(version) != VERSION:
         raise top.bad("version", f"{VERSION} in this release of rowsplit")
     devices: dict[str, Device] = {}
     figures = {}

@@ -128,7 +128,9 @@ def measure_link(seats: Sequence[Seat], options: Options, kernel_seconds: float)
     with closing(Cluster(seats, options.kernel_folder, options=options)) as cluster:
         deployment = Deployment(cluster, Lowered(programs, devices, lowering.fences))
         deployment.loaded.result()
-        one, many = (_seconds(deployment, BODY, count) / len(plan.transfers) for count in (1, rows))
+        one, many = (
+            _seconds(deployment, BODY, count, has_fences=True) / len(plan.transfers) for count in (1, rows)
+        )
     row_bytes = x.size_bytes * (len(seats) - 1) / len(seats)
     rate = (rows - 1) * row_bytes / max(many - one, many / 10)
     return Link(max(one - 2 * kernel_seconds - row_bytes / rate, one / 4), rate)
@@ -149,7 +151,7 @@ def _unloaded(program: Program, *, every_bucket: bool = False) -> Program:
     return replace(program, buffers=buffers, loads=(), sections=program.sections if every_bucket else largest)
 
 
-def _seconds(deployment: Deployment, section: str, rows: int) -> float:
+def _seconds(deployment: Deployment, section: str, rows: int, *, has_fences: bool = False) -> float:
     """Of one run among several in flight. The best of a few tries, since noise only ever adds."""
     table = step_table([Span([0] * rows, 0, [0] * -(-rows // PAGE_TOKENS))])
 
@@ -166,7 +168,6 @@ def _seconds(deployment: Deployment, section: str, rows: int) -> float:
         return once
     # A batch with fences runs once a submission; one without is repeated, to hide the host's part.
     times = max(1, min(int(0.03 / once), 64))
-    has_fences = len(deployment.cluster.seats) > 1
     return min(timed(times, 1) if has_fences else timed(1, times) for _ in range(5))
 
 

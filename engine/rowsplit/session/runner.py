@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -100,15 +101,19 @@ class LoadedModel:
         tokens, outputs = int(table[TOKEN_COUNT]), int(table[OUTPUT_COUNT])
         keys = sum(len(span.tokens) * (span.position + len(span.tokens)) for span in spans)
         rows = outputs if read_logits else 0
-        return self.deployment.submit(
+        runs = [(BODY, tokens), (HEAD, outputs)] if outputs else [(BODY, tokens)]
+        submit = partial(
+            self.deployment.submit,
             STEP,
             table,
-            [(BODY, tokens), (HEAD, outputs)] if outputs else [(BODY, tokens)],
-            read=self._read(self._logits, rows),
             flops=tokens * self._flops_per_token + keys * self._flops_per_key,
             profile=self._is_tracing,
             convert=lambda answers: self._rows(answers, self._logits),
         )
+        if outputs and self._is_tracing:
+            # The tracks of a trace are lined up one section at a time.
+            submit([runs.pop(0)])
+        return submit(runs, read=self._read(self._logits, rows))
 
     def sample(self, draws: Sequence[Draw]) -> Future[NDArray[np.int32]]:
         return self.deployment.submit(

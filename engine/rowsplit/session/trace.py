@@ -10,6 +10,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from rowsplit.errors import InputError
@@ -44,12 +45,19 @@ class Trace:
             return self._file.closed
 
     def add(self, spans: Mapping[int, Sequence[tuple[str, str, float, float]]]) -> None:
-        """Each rank's kind, label, start and end, for a step that has just ended."""
+        """Each rank's kind, label, start and end, for one section that has just ended."""
         events = []
-        for rank, own in ((rank, own) for rank, own in spans.items() if own):
+        released: dict[str, float] = {}
+        for rank, own in ((rank, own) for rank, own in sorted(spans.items()) if own):
             # Another host has another clock, which is set by when its first step was heard of.
             elapsed = time.monotonic() - self._origins[""]
             origin = self._origins.setdefault(host_of(self._seats[rank].name), own[-1][3] - elapsed)
+            # A worker places a batch on its clock only roughly, but peers leave a fence together.
+            ends = {label: end - origin for kind, label, _, end in own if kind == "fence"}
+            lags = [end - released[label] for label, end in ends.items() if label in released]
+            lag = median(lags) if lags and all(kind != "exchange" for kind, *_ in own) else 0.0
+            released = {label: end - lag for label, end in ends.items()} | released
+            origin += lag
             for kind, label, start, end in own:
                 times = {"ts": round((start - origin) * 1e6, 3), "dur": round(max(end - start, 0) * 1e6, 3)}
                 where = {"ph": "X", "pid": 1, "tid": rank + 1, "args": {"kernel": kind}}
