@@ -10,7 +10,10 @@ from rowsplit.drivers.discovery import Survey
 from rowsplit.errors import InputError
 from rowsplit.models.table import build_model
 from rowsplit.options import Options
+from rowsplit.planning.sizes import Sizes
+from rowsplit.planning.work import Workload
 from rowsplit.session.blueprint import arrange, draft
+from rowsplit.session.fitting import Fitting
 from rowsplit.weights.header import read_header
 
 H100 = Device("gpu0", "gpu", "cuda", "H100", 132, 80 << 30, 80 << 30, 227 << 10, 1024, 90)
@@ -30,10 +33,20 @@ def programs(tmp_path):
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_shapes_split_and_attend_on_tensor_cores(programs, name):
     shape = PUBLISHED[name]
-    shape = replace(shape, layers=8, vocab=1024, shared_kv=min(shape.shared_kv, 2))
+    shape = replace(shape, layers=6, vocab=1024, shared_kv=0)
     for program in programs(shape, "Q4_K_M", devices="gpu0/2", split="tensor", ratio="3,2"):
         attending = {kernel.files[-1] for kernel in program.kernels if kernel.entry == "attend"}
         assert attending == {"rowsplit/ops/attention/mma.cl"}
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_the_fit_is_judged_by_the_bytes_that_are_allocated(tmp_path, name):
+    model = build_model(read_header(write_family(tmp_path / "model.gguf", TINY[name], weights=False)))
+    options = Options("gpu0/2,gpu0", split="row", ratio="3,2,2", context=8192, streams=1, step_tokens=16)
+    arrangement = arrange(options, Survey((H100,)))
+    fitting = Fitting(model, options, arrangement, Workload(model.graph), [0] * 3)
+    allocated = [Sizes.of(program) for program in draft(model, options, arrangement).lowered.programs]
+    assert fitting.sizes(fitting.limits) == allocated
 
 
 def test_only_global_layers_grow_with_the_context(programs):

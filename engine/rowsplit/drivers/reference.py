@@ -116,7 +116,8 @@ def _run(launch: Launch, buffers: Mapping[str, Memory]) -> None:
 def _operand(spec: Mapping[str, Any], data: Floats, counts: Floats) -> Floats:
     shape = spec["shape"]
     if spec["kind"] == "state":
-        return data.view(spec["type"]).reshape(shape[0], -1, *shape[1:])
+        state: Floats = data.view(spec["type"])
+        return state.reshape(shape[0], -1, *shape[1:])
     if spec["kind"] == "matrix":
         rows, columns = prod(shape[: spec["row_axes"]]), prod(shape[spec["row_axes"] :])
         stored = _rows(data, FORMATS[spec["type"]].file_bytes(columns), rows)

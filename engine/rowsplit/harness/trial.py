@@ -101,7 +101,8 @@ class Trial:
     def _held(self, value: Value) -> Floats:
         if value.kind is Kind.STATE:
             poison = np.full(value.size_bytes * value.source.slots(self.limits), POISON, np.uint8)
-            return poison.view(value.source.dtype).reshape(value.axes[0].size, -1, *value.source.shape)
+            state: Floats = poison.view(value.source.dtype)
+            return state.reshape(value.axes[0].size, -1, *value.source.shape)
         if isinstance(value.source, Matrix):
             tensor = value.source.tensor
             floats = dequantize(map_tensor(tensor).reshape(tensor.shape[0], -1), tensor.type_name)

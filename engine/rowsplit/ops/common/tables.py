@@ -121,7 +121,7 @@ class Tables:
         at, stop = self.step[HEADER_WORDS + 2 * self.step[TOKEN_COUNT] + token], self.positions[token] + 1
         pages = self.step[at + (self.step[at - 1] if window else 0) :]
         positions = np.arange(max(0, stop - window) if window else 0, stop)
-        return np.add(pages[positions // PAGE_TOKENS] * PAGE_TOKENS, positions % PAGE_TOKENS, dtype=np.intp)
+        return np.asarray(pages[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS, np.intp)
 
     def draw(self, row: int, vocab: int) -> Draw:
         fields = _DRAW.unpack_from(self.draws.data, 4 * (HEADER_WORDS + DRAW_WORDS * row))

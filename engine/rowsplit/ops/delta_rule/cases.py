@@ -12,7 +12,9 @@ from rowsplit_partition.graph import Axis, Value
 def _recur(bench: Bench, shape: tuple[int, int, int]) -> tuple[Value, ...]:
     heads, key_heads, size = shape
     head_dim, gate = Axis("head_dim", size), Axis("gate", heads)
-    qk = bench.input(Axis("key_head", 2 * key_heads), head_dim, spread=size**-0.5)
+    qk = bench.input(Axis("key_head", 2 * key_heads), head_dim)
+    # A first token's answer is a multiple of query . key, so those lean one way and keep it away from zero.
+    bench.inputs[qk] = lambda random, rows: random.normal(0.7, 0.6, (rows, qk.width)) * size**-0.5
     gates = bench.input(gate, spread=10), bench.input(gate, spread=2)
     rates = vector(bench.name("rates"), (gate,), Vector(literal=tuple(-(0.3**n) for n in range(heads))))
     v = bench.input(Axis("head", heads), head_dim)
