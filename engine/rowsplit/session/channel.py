@@ -11,6 +11,8 @@ from typing import Any
 from rowsplit.drivers.protocol import Bytes
 
 Message = dict[str, Any]
+COMPILING = "compiling kernels"
+"""The stage of a load in which a worker may fall silent."""
 _SIZES = struct.Struct("<IQ")
 
 

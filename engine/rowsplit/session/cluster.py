@@ -17,7 +17,7 @@ from typing import Any
 from rowsplit.drivers.protocol import Bytes
 from rowsplit.errors import DeviceError, InputError, RowsplitError
 from rowsplit.options import Options
-from rowsplit.session.channel import Channel, Message
+from rowsplit.session.channel import COMPILING, Channel, Message
 from rowsplit.session.crews import Children, Crew, Ranks
 from rowsplit.session.mpi_job import JobError
 from rowsplit.session.seats import Seat
@@ -27,6 +27,8 @@ TICK_SECONDS = 0.25
 _BLAME_TICKS = 6
 FROZEN_SECONDS = 10.0
 """A worker beats twice a second whatever its device is doing, so only a stopped one is silent this long."""
+COMPILING_SECONDS = 300.0
+"""But a driver's compiler may hold up the whole process, and a slow load is no fault."""
 
 
 @dataclass
@@ -52,6 +54,7 @@ class _Worker:
         device = seats[self.ranks[0]].device
         self.outbox.put(({"device": device.to_json(), "ranks": self.ranks, "cache": str(cache)}, b""))
         self.silent_seconds = -FROZEN_SECONDS * 5  # Starting Python on a cold disk is no freeze.
+        self.compiling = False
 
 
 class Cluster:
@@ -170,8 +173,10 @@ class Cluster:
                 self._stop(InputError(message["error"]))
             elif "error" in message:
                 self._fault(message["rank"], f"failed in {message['doing']}: {message['error']}")
-            elif "progress" in message and self._on_progress is not None:
-                self._on_progress(message["progress"], message["share"])
+            elif "progress" in message:
+                worker.compiling = message["progress"] == COMPILING and message["share"] < 1
+                if self._on_progress is not None:
+                    self._on_progress(message["progress"], message["share"])
 
     def _answered(self, message: Message, payload: bytes) -> None:
         with self._lock:
@@ -206,10 +211,9 @@ class Cluster:
         while not self._stopped.wait(TICK_SECONDS):
             for worker in self._workers:
                 worker.silent_seconds += TICK_SECONDS
-                if worker.silent_seconds > FROZEN_SECONDS:
-                    self._fault(
-                        worker.ranks[0], f"is frozen: its worker was silent for {FROZEN_SECONDS:.0f} s"
-                    )
+                patience = COMPILING_SECONDS if worker.compiling else FROZEN_SECONDS
+                if worker.silent_seconds > patience:
+                    self._fault(worker.ranks[0], f"is frozen: its worker was silent for {patience:.0f} s")
             with self._lock:
                 oldest = next(iter(self._open.values()), None)
             if oldest is not None:

@@ -20,7 +20,7 @@ from rowsplit.drivers.protocol import Bytes, Driver, Memory, open_driver
 from rowsplit.errors import InputError, RowsplitError
 from rowsplit.program import FENCES, Program
 from rowsplit.session.arenas import Arenas
-from rowsplit.session.channel import Channel, Message
+from rowsplit.session.channel import COMPILING, Channel, Message
 from rowsplit.session.copies import check_copies
 from rowsplit.session.session import POISON, Session
 from rowsplit.spec import host_of
@@ -105,7 +105,8 @@ class Worker:
         self.arenas.release()
         programs = [Program.from_json(data) for data in request["programs"]]
         kernels = [kernel for program in programs for kernel in program.kernels]
-        driver.compile(kernels, device, lambda done, total: self._progress("compiling kernels", done / total))
+        self._progress(COMPILING, 0)
+        driver.compile(kernels, device, lambda done, total: self._progress(COMPILING, done / total))
 
         views = self.arenas.map(device, driver.queues, programs, POISON if request["guarded"] else 0)
         if self.arenas.refusal is not None:
