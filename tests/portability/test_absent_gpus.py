@@ -112,3 +112,28 @@ def test_every_kernel_for_amdgcn(need):
         done = subprocess.run(command, input=source_of(kernel, radeon), capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         assert f".amdhsa_kernel {kernel.entry}" in done.stdout
+
+
+@pytest.mark.parametrize("entry", ["accepted", "refused"])
+def test_the_opencl_driver_takes_a_targets_binary_or_compiles_afresh(under, tmp_path, entry):
+    # Intel's CPU runtime stands in for the GPU. The source in the key cannot be built when it need not be.
+    script = """if True:
+        import sys
+        from pathlib import Path
+        import pyopencl as cl
+        from rowsplit.drivers import discovery, opencl, source
+        from rowsplit.program import Kernel
+
+        (device,), module = discovery.survey().devices, Kernel("k", ("k.cl",), (), 1)
+        opencl._target_names = lambda _: ["intel:pvc"]
+        driver, text = opencl.Driver(device, 1, Path(sys.argv[1])), "__kernel void k(__global int *x) {}"
+        binary = b"not a binary"
+        if sys.argv[2] == "accepted":
+            binary, text = driver.build(text, module, device).get_info(cl.program_info.BINARIES)[0], "#error"
+        cache = source.BinaryCache(Path(sys.argv[1]))
+        cache.write(bytes(binary), text, source.opencl_options(module, device), "intel:pvc")
+        print(cl._cl.Kernel(driver.build(text, module, device), "k").function_name)
+    """
+    under("intel")
+    done = subprocess.run([sys.executable, "-c", script, tmp_path, entry], capture_output=True, text=True)
+    assert done.stdout == "k\n", done.stderr

@@ -41,6 +41,7 @@ def assert_sample_passes(device, variant):
 
 def test_a_newer_pocl(under):
     device = under("pocl")
+    assert "x86_linux" in device.features, "it has fallen back to a launch for each kernel"
     assert_sample_passes(device, next(iter(variants(device))))
 
 

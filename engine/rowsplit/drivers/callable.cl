@@ -6,7 +6,8 @@
 #define FLOAT(n) as_float((uint)words[n])
 
 // With no place, it gives its own address. The empty assembly keeps the compiler from specializing it.
-static __attribute__((noinline)) void rowsplit_called(__global ulong *words, const int *place) {
+// PoCL 7 inlines it all the same, and would then drop it were it not marked as used.
+static __attribute__((noinline, used)) void rowsplit_called(__global ulong *words, const int *place) {
   __asm__ volatile("" : "+r"(words), "+r"(place));
   if (place) CALL;
   else __asm__ volatile("lea rowsplit_called(%%rip), %0" : "=r"(*words));

@@ -143,9 +143,7 @@ def _best_cpu(cpu: Device, runtimes: list[Device], problems: list[str]) -> list[
         except _ProbeError as error:
             problems.append(_remedy(runtime, str(error)))
             continue
-        features = host.cpu_features() if runtime.runtime.startswith(_POCL) else ()
-        # There a batch is a single launch already (see cpu_calls.py).
-        features += () if "x86_linux" in features else runtime.features
+        features = _cpu_features(runtime, problems)
         return [
             replace(
                 runtime, label=cpu.label, units=cpu.units, memory_bytes=cpu.memory_bytes, features=features
@@ -156,6 +154,20 @@ def _best_cpu(cpu: Device, runtimes: list[Device], problems: list[str]) -> list[
             "No OpenCL runtime drives the CPU; install PoCL (on Debian: apt install pocl-opencl-icd)."
         )
     return []
+
+
+def _cpu_features(runtime: Device, problems: list[str]) -> tuple[str, ...]:
+    features = host.cpu_features() if runtime.runtime.startswith(_POCL) else ()
+    if "x86_linux" in features:
+        try:
+            # The embedded PoCL is the one that every test runs on.
+            if not runtime.runtime.startswith(f"{_POCL} 3.0"):
+                _trial("calls", runtime)
+            # A batch is then a single launch, which a command buffer cannot better.
+            return features
+        except _ProbeError as error:
+            problems.append(f"{runtime.runtime} cannot run a batch as one launch ({error}), so it is slower.")
+    return (*(name for name in features if name != "x86_linux"), *runtime.features)
 
 
 def _remedy(runtime: Device, reason: str) -> str:

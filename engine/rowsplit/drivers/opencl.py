@@ -40,7 +40,11 @@ class Driver:
     def compile(
         self, kernels: Iterable[Kernel], device: Device, progress: Callable[[int, int], None]
     ) -> None:
-        self.programs = build_all(kernels, lambda m: self.build(source_of(m, device), m, device), progress)
+        # Oclgrind crashes if it builds two programs at once.
+        threads = 1 if device.runtime.startswith("Oclgrind") else None
+        self.programs = build_all(
+            kernels, lambda module: self.build(source_of(module, device), module, device), progress, threads
+        )
 
     def build(self, source: str, module: Kernel, device: Device) -> Any:
         options = opencl_options(module, device)
@@ -116,7 +120,7 @@ class Queue:
     def read(self, memory: Memory, size_bytes: int) -> Callable[[], Bytes]:
         data = bytearray(size_bytes)
         event = cl._cl._enqueue_read_buffer(self._queue, memory, data, 0, None, False)
-        self._queue.flush()
+        self._flush()
 
         def result() -> Bytes:
             event.wait()
@@ -126,7 +130,7 @@ class Queue:
 
     def mark(self) -> Callable[[], Bytes]:
         event = cl.enqueue_marker(self._queue)
-        self._queue.flush()
+        self._flush()
 
         def result() -> Bytes:
             event.wait()
@@ -192,6 +196,11 @@ class Queue:
         return [
             ((event.profile.start - origin) / 1e9, (event.profile.end - origin) / 1e9) for event in events
         ]
+
+    def _flush(self) -> None:
+        # A runtime may do the work here, and pyopencl's own flush would hold the interpreter meanwhile.
+        if status := self._library.clFlush(ctypes.c_void_p(self._queue.int_ptr)):
+            raise DeviceError(f"clFlush gave OpenCL error {status}")
 
     def _bound(self, launch: Launch, buffers: Mapping[str, Memory]) -> Any:
         kernel = cl._cl.Kernel(self._driver.programs[module_of(launch.kernel)], launch.kernel.entry)

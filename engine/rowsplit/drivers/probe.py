@@ -1,11 +1,13 @@
 """Lists one driver's devices as JSON, or tries one out. It runs as a process of its own, since a broken
 runtime may abort whoever loads it.
 
-    python -m rowsplit.drivers.probe cuda | opencl | try PLATFORM DEVICE | replay PLATFORM DEVICE
+    python -m rowsplit.drivers.probe cuda | opencl | (try | calls | replay) PLATFORM DEVICE
 """
 
 import json
 import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from rowsplit.drivers import pci
@@ -107,6 +109,28 @@ def _try(platform: int, number: int) -> list[dict[str, Any]]:
     return []
 
 
+def _calls(platform: int, number: int) -> list[dict[str, Any]]:
+    """Run two kernels the way of cpu_calls.py, which leans on how PoCL compiles and loads them."""
+    from rowsplit.device import Device
+    from rowsplit.drivers.cpu_calls import Driver
+    from rowsplit.program import Kernel, Launch
+
+    features = ("clang", "x86_linux")
+    device = Device("cpu0", "cpu", "opencl", "", 2, 0, 0, 0, 1, features=features, address=(platform, number))
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder) / "mark.cl"
+        source.write_text("KERNEL mark(__global uchar *x, int n) { x[group_id(0)] += n; }")
+        driver, kernel = Driver(device, 1, Path(folder)), Kernel("mark", (str(source),), (), 1)
+        driver.compile([kernel], device, lambda *_: None)
+        (queue,) = driver.queues
+        buffers = queue.allocate({"x": 3})
+        replay = queue.record([Launch(kernel, (n, 1, 1), ("x", n), "") for n in (2, 3)], buffers)
+        replay()
+        if bytes(queue.read(buffers["x"], 3)()) != bytes((5, 5, 3)):
+            raise SystemExit("a trial batch gave a wrong result")
+    return []
+
+
 def _replay(platform: int, number: int) -> list[dict[str, Any]]:
     import pyopencl as cl
 
@@ -117,5 +141,5 @@ def _replay(platform: int, number: int) -> list[dict[str, Any]]:
 
 if __name__ == "__main__":
     job, *address = sys.argv[1:]
-    jobs: dict[str, Any] = {"cuda": _cuda, "opencl": _opencl, "try": _try, "replay": _replay}
+    jobs: dict[str, Any] = {"cuda": _cuda, "opencl": _opencl, "try": _try, "calls": _calls, "replay": _replay}
     print(json.dumps(jobs[job](*map(int, address))))

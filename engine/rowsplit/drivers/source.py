@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import os
-import tempfile
+import uuid
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -56,12 +56,15 @@ def module_of(kernel: Kernel) -> Kernel:
 
 
 def build_all(
-    kernels: Iterable[Kernel], build: Callable[[Kernel], Built], progress: Callable[[int, int], None]
+    kernels: Iterable[Kernel],
+    build: Callable[[Kernel], Built],
+    progress: Callable[[int, int], None],
+    threads: int | None = None,
 ) -> dict[Kernel, Built]:
-    """Each distinct module, built on as many threads as there are cores."""
+    """Each distinct module, built by default on as many threads as there are cores."""
     modules = list(dict.fromkeys(map(module_of, kernels)))
     built = {}
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(threads or os.cpu_count()) as pool:
         for module, result in zip(modules, pool.map(build, modules), strict=True):
             built[module] = result
             progress(len(built), len(modules))
@@ -86,9 +89,13 @@ class BinaryCache:
         # A cache that cannot be written costs only time.
         with contextlib.suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as file:
-                file.write(_FORMAT + hashlib.sha256(binary).digest() + binary)
-            Path(file.name).replace(self._path(key))
+            # Not a temporary file, whose mode would keep a folder made by one user from all others.
+            partial = self._folder / f"{uuid.uuid4().hex}.partial"
+            try:
+                partial.write_bytes(_FORMAT + hashlib.sha256(binary).digest() + binary)
+                partial.replace(self._path(key))
+            finally:
+                partial.unlink(missing_ok=True)
 
     def _path(self, key: tuple[str, ...]) -> Path:
         return self._folder / (hashlib.sha256("\0".join(key).encode()).hexdigest()[:40] + ".bin")
