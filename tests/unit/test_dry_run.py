@@ -1,6 +1,7 @@
 """The dry run, on headers of real models' shapes and on described hardware."""
 
 import json
+import os
 import re
 from dataclasses import replace
 
@@ -87,6 +88,17 @@ def test_sizes_equal_the_real_programs_at_any_context(tmp_path, shape, options):
     model = build_model(read_header(write_model(tmp_path / "m.gguf", weights=False, **shape)))
     fitting = fit(model, "desktop", step_tokens=64, **options)
     for limits in (fitting.limits_at(100), fitting.limits_at(9000, 20000)):
+        programs = blueprint.Blueprint(fitting.arrangement, fitting.plan, limits).lowered.programs
+        assert fitting.sizes(limits) == [Sizes.of(program) for program in programs]
+
+
+@pytest.mark.skipif("ROWSPLIT_CONFORMANCE" not in os.environ, reason="needs the conformance models")
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "gpt-oss", "phi3", "qwen35moe", "qwen3moe"])
+def test_sizes_equal_the_real_programs_with_experts_windows_and_recurrent_state(name):
+    model = build_model(read_header(f"{os.environ['ROWSPLIT_CONFORMANCE']}/models/{name}.gguf"))
+    for devices, split in (("gpu0+gpu1+cpu0", "tensor"), ("gpu0,cpu0/2", "row")):
+        fitting = fit(model, "desktop", devices=devices, split=split, ratio="3,2,1", step_tokens=64)
+        limits = fitting.limits_at(300, 9000)
         programs = blueprint.Blueprint(fitting.arrangement, fitting.plan, limits).lowered.programs
         assert fitting.sizes(limits) == [Sizes.of(program) for program in programs]
 

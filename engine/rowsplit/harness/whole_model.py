@@ -22,7 +22,7 @@ from rowsplit.options import Options
 from rowsplit.session.blueprint import Blueprint
 from rowsplit.session.cluster import Cluster
 from rowsplit.session.deployment import Deployment
-from rowsplit.step import Draw, Span
+from rowsplit.step import Carry, Draw, Span
 from rowsplit_partition.chunks import Range
 from rowsplit_partition.graph import Value
 from rowsplit_partition.plan import Plan
@@ -139,7 +139,8 @@ def _observe(
         deployment, position = Deployment(cluster, blueprint.lowered), 0
         deployment.loaded.result()
         for count, outputs in _STEPS:
-            table = step_table([Span(tokens[position : position + count], position, _PAGES, outputs)])
+            carry = Carry(source=0) if position else Carry()
+            table = step_table([Span(tokens[position:][:count], position, _PAGES, outputs, carry=carry)])
             deployment.submit(STEP, table, [(BODY, count), (HEAD, outputs)], flops=flops)
             deployment.submit(DRAWS, draws_table([Draw()] * outputs), [(SAMPLE, outputs)]).result()
             position += count

@@ -15,6 +15,7 @@ from rowsplit.lower.programs import Lowering
 from rowsplit.ops.common.builder import Matrix
 from rowsplit.ops.common.site import Holdings, Site
 from rowsplit.ops.common.tables import STEP, table_bytes
+from rowsplit.planning.work import looks_of
 from rowsplit.program import HostExchange, Launch, Program
 from rowsplit.step import Limits
 from rowsplit_partition.graph import Kind, Node
@@ -101,11 +102,15 @@ class Sizer(Lowering):
         for steps in self._units[rank].values():
             for unit in (step for step in steps if isinstance(step, Unit)):
                 key = tuple(
-                    (self._likeness.get(t.node), t.axis and t.axis.name, t.shares[rank], len(t.shares))
+                    (self._number(t.node), t.axis and t.axis.name, t.shares[rank], len(t.shares))
                     for t in unit.tasks
                 )
                 found.setdefault(key, []).append(unit)
         return list(found.values())
+
+    def _number(self, node: Node) -> Hashable:
+        """Fusion makes nodes of its own, which the graph does not have."""
+        return self._likeness[node] if node in self._likeness else looks_of(node)
 
     def _with(self, program: Program, kinds: Sequence[list[Unit]], limits: Limits) -> Program:
         """The program with the buffers of these units too."""
@@ -145,7 +150,8 @@ class Sizer(Lowering):
 
 
 def _held_names(unit: Unit) -> list[str]:
-    return [v.name for task in unit.tasks for v in task.node.inputs if v.kind is not Kind.ACTIVATION]
+    values = (value for task in unit.tasks for value in task.node.held)
+    return [(value.kind is Kind.STATE and value.source.copy_of) or value.name for value in values]
 
 
 def _holds_state(unit: Unit) -> bool:

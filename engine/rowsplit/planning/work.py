@@ -28,7 +28,7 @@ class Workload:
     def likeness(self) -> dict[Node, int]:
         """A number that nodes share if they differ only in which weights they hold."""
         numbers: dict[Hashable, int] = {}
-        return {node: numbers.setdefault(_looks(node), len(numbers)) for node in self.graph.nodes}
+        return {node: numbers.setdefault(looks_of(node), len(numbers)) for node in self.graph.nodes}
 
     @cached_property
     def main_type(self) -> str:
@@ -92,7 +92,7 @@ def _held_bytes(node: Node) -> int:
     return sum(value.size_bytes for value in node.held)
 
 
-def _looks(node: Node) -> Hashable:
+def looks_of(node: Node) -> Hashable:
     def looks(value: Value) -> Hashable:
         source = value.source
         stored = source.format.name if isinstance(source, Matrix) else type(source).__name__
