@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 
 from rowsplit_partition.chunks import LINE_BYTES, Range, cover
 from rowsplit_partition.graph import Axis, Graph, Node, Value
@@ -92,7 +93,7 @@ class Plan:
     def tasks(self) -> list[Task]:
         return [step for step in self.steps if isinstance(step, Task)]
 
-    @property
+    @cached_property
     def transfers(self) -> list[Transfer]:
         return [step for step in self.steps if isinstance(step, Transfer)]
 

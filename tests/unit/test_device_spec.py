@@ -5,8 +5,11 @@ import re
 
 import pytest
 
+from rowsplit.device import Device
+from rowsplit.drivers.discovery import Survey
 from rowsplit.errors import InputError
 from rowsplit.options import Options
+from rowsplit.session.arrangement import arrange
 from rowsplit.spec import host_of, kind_of, parse_spec
 from rowsplit_collectives.fence import MAX_RANKS
 
@@ -80,3 +83,13 @@ def test_launcher_arguments_are_split_as_a_shell_would():
     for bad in ("'open", 3, [3]):
         with pytest.raises(InputError, match="--mpi-args"):
             Options(mpi_args=bad)
+
+
+def test_a_session_that_is_left_out_may_be_gone_with_its_host():
+    here = Device("cpu0", "cpu", "reference", "a CPU", 2, 1 << 30, 1 << 30, 0, 1)
+    options = Options("b:cpu0+cpu0", ratio="3,1", memory="2G,1G")
+    with pytest.raises(InputError, match="no device b:cpu0"):
+        arrange(options, Survey((here,)))
+    left = arrange(options, Survey((here,)), without=["b:cpu0"])
+    assert ([seat.name for seat in left.seats], left.request.ratio) == (["cpu0"], (1.0,))
+    assert left.caps["cpu0"] == 1 << 30

@@ -1,6 +1,6 @@
 """Lowers a plan to one Program per session. A Program's buffers are all that the session will allocate."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
 from rowsplit.device import Device
@@ -29,23 +29,6 @@ def buckets(device: Device, most_rows: int) -> list[int]:
     if device.kind == "cpu" or most_rows == 1:
         return sorted({1, most_rows})
     return [1, *(16 << doublings for doublings in range(((most_rows - 1) // 16).bit_length() + 1))]
-
-
-def _shape(unit: Unit, rank: int) -> Hashable:
-    """What is the same for two units that ask for the same scratch."""
-    return tuple(
-        (
-            task.node.op,
-            task.partial,
-            task.shares[rank],
-            repr(task.node.attributes),
-            tuple(
-                (value.size_bytes, *(axis.size for axis in value.axes))
-                for value in (*task.node.inputs, task.node.output)
-            ),
-        )
-        for task in unit.tasks
-    )
 
 
 def _pack(sizes: Mapping[str, int]) -> tuple[dict[str, int], int]:
@@ -87,8 +70,7 @@ class Lowering:
         """How far the base of the fence numbers moves with each submission."""
         return self._schedule.fences
 
-    def program(self, rank: int, *, buffers_only: bool = False) -> Program:
-        """With `buffers_only` it has the same buffers, found several times sooner, and nothing to run."""
+    def program(self, rank: int) -> Program:
         device = self._devices[rank]
         steps = [s for s in self._steps[rank] if isinstance(s, Unit) or rank in s.members]
         layout = self._lay_out_own(rank, steps)
@@ -106,12 +88,7 @@ class Lowering:
             own = [step for step in steps if step.section == section]
             for rows in buckets(device, self._most_rows(section)):
                 site = Site(device, rank, self._limits, section, rows, homes, self._stacks, holdings)
-                if buffers_only:
-                    self._run(site, [step for step in own if isinstance(step, Unit)])
-                    # The first bucket has named every weight; the others can only add scratch.
-                    own = list({_shape(s, rank): s for s in own if isinstance(s, Unit)}.values())
-                else:
-                    sections.setdefault(section, {})[rows] = tuple(self._run(site, own))
+                sections.setdefault(section, {})[rows] = tuple(self._run(site, own))
         named = {value.name: homes[value] for value in self._lasting if value in homes}
         return Program(rank, holdings.buffers, tuple(holdings.loads.values()), sections, arena, named)
 

@@ -6,7 +6,6 @@ result equals the real Program's, to the byte.
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from rowsplit.device import Device
 from rowsplit.lower.exchanges import Transport
@@ -19,7 +18,7 @@ from rowsplit.planning.work import looks_of
 from rowsplit.program import HostExchange, Launch, Program
 from rowsplit.step import Limits
 from rowsplit_partition.graph import Kind, Node
-from rowsplit_partition.plan import Plan, Transfer
+from rowsplit_partition.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -52,14 +51,6 @@ class Obstacle:
     """Whether it is a matter of memory, as opposed to a kernel that is lacking."""
 
 
-class _ListedPlan(Plan):
-    """Fusion asks for the transfers at every allreduce, which is a third of a large plan's time."""
-
-    @cached_property
-    def transfers(self) -> list[Transfer]:
-        return super().transfers
-
-
 class Sizer(Lowering):
     def __init__(
         self,
@@ -69,7 +60,7 @@ class Sizer(Lowering):
         transport: Transport,
         likeness: Mapping[Node, int],
     ) -> None:
-        super().__init__(_ListedPlan(**vars(plan)), devices, limits, transport)
+        super().__init__(plan, devices, limits, transport)
         self._likeness = likeness
         self._sites: list[dict[str, list[Site]]] = [{} for _ in devices]
         self._units: list[dict[str, Sequence[Step]]] = [{} for _ in devices]

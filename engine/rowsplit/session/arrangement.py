@@ -1,7 +1,7 @@
 """Who takes part and how they share the model, exactly as the options say, before anything is chosen."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rowsplit.drivers.discovery import Survey
 from rowsplit.errors import InputError
@@ -38,7 +38,7 @@ class Arrangement:
 def arrange(options: Options, found: Survey, without: Collection[str] = ()) -> Arrangement:
     """`without` names sessions to leave out."""
     spec = options.spec or _default_spec(options, found, without)
-    seats = seat_sessions(spec, found)
+    seats = seat_sessions(spec, _with_lost(found, without))
     alike = len({seat.device.label for seat in seats}) == 1
     shares = options.shares or [float(seat.device.units if alike else 1) for seat in seats]
     if len(shares) != len(seats):
@@ -58,6 +58,14 @@ def arrange(options: Options, found: Survey, without: Collection[str] = ()) -> A
     caps = _caps(options, seats, found)
     seats = [seats[rank] for rank in kept]
     return Arrangement(tuple(seats), request, choose_transport(seats, options.transport), caps)
+
+
+def _with_lost(found: Survey, without: Collection[str]) -> Survey:
+    """A device that is left out may be gone, with its host. A stand-in keeps its place in the options."""
+    lost = {name.rpartition(".")[0] if name.rpartition(".")[2].isdigit() else name for name in without}
+    lost -= {device.name for device in found.devices}
+    stand_ins = (replace(device, name=name) for device in found.devices[:1] for name in sorted(lost))
+    return replace(found, devices=(*found.devices, *stand_ins))
 
 
 def _default_spec(options: Options, found: Survey, without: Collection[str]) -> Spec:

@@ -14,9 +14,9 @@ from rowsplit.session.cluster import Cluster
 from rowsplit.session.deployment import Deployment, Lowered
 from rowsplit.session.seats import Seat
 
-_READ_BYTES = {"cpu": 256 << 20, "gpu": 1 << 30}
+_READ_BYTES = {"cpu": 256 << 20, "gpu": 4 << 30}
 """For a whole device: far more than its caches hold."""
-_PASSES = {"cpu": 2, "gpu": 16}
+_PASSES = {"cpu": 2, "gpu": 12}
 _SECTION = "read"
 
 
@@ -50,7 +50,8 @@ def _measure(seats: Sequence[Seat], options: Options) -> float:
 def _program(rank: int, seat: Seat, size_bytes: int) -> Program:
     device = seat.device
     chosen = kernel("read_all", "rowsplit/session/read_all.cl", group_size=device.group_size(256))
-    groups = device.units * (16 if device.kind == "gpu" else 4)
+    # Many small groups, so that none of a GPU stands idle at the end of a pass.
+    groups = size_bytes >> 16 if device.kind == "gpu" else 4 * device.units
     launch = Launch(chosen, (groups, 1, 1), (DRAWS, "data", size_bytes // 16), _SECTION)
     buffers = {
         "data": Buffer(size_bytes, "scratch"),
