@@ -21,7 +21,6 @@ from rowsplit.models.table import build_model
 from rowsplit.ops.common.builder import BODY
 from rowsplit.ops.common.tables import PAGE_TOKENS, STEP, step_table
 from rowsplit.ops.matmul import gpu, tensor_core
-from rowsplit.ops.matmul.warming import Warming, warm_ahead
 from rowsplit.options import Options
 from rowsplit.session.blueprint import arrange, draft, find_devices
 from rowsplit.session.cluster import Cluster
@@ -60,19 +59,16 @@ def first_layers(header):
 
 def lowered_with(tuning):
     fields = {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", tuning)}
-    warming = Warming(**{name: fields.pop(name) for name in list(fields) if name.endswith("_kib")})
     module, name = (gpu, "matvec_tuning") if args.rows == 1 else (tensor_core, "tiling_for")
     usual = getattr(module, name)
     with patch.object(module, name, lambda *where: replace(usual(*where), **fields)):
         lowered = draft(model, options, arrangement).lowered
 
-    def only_this_bucket(program, device):
+    def only_this_bucket(program):
         rows, run = next((rows, run) for rows, run in program.sections[BODY].items() if rows >= args.rows)
-        return replace(
-            program, sections={BODY: {rows: warm_ahead(run, program.buffers, device.units, warming)}}
-        )
+        return replace(program, sections={BODY: {rows: run}})
 
-    return replace(lowered, programs=list(map(only_this_bucket, lowered.programs, lowered.devices)))
+    return replace(lowered, programs=list(map(only_this_bucket, lowered.programs)))
 
 
 def seconds(deployment, times):

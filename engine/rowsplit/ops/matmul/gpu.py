@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from rowsplit.ops.common.site import SCALAR, Site, kernel
 from rowsplit.ops.matmul.projection import Projection
-from rowsplit.ops.matmul.warming import NOTHING_LATER
 from rowsplit.ops.rms_norm import norm_launch
 from rowsplit.program import Launch
 from rowsplit.weights.formats import TILE_ROWS, Format
@@ -17,8 +16,6 @@ class MatvecTuning:
     groups_per_unit: int = 1
     fetch_early: int = 1
     """Whether the first span goes to registers before the activations are awaited."""
-    trigger: int = 1
-    """The next kernel may start: 0 at once, 1 when the activations are there, 2 at the last turn."""
     stage_batch: int = 2
     rounds: int = 4
 
@@ -63,7 +60,6 @@ def matvec(site: Site, projection: Projection) -> list[Launch]:
         ROUNDS=tuning.rounds,
         STAGE_BATCH=tuning.stage_batch * (1 if projection.norm or not device.sm else 2),
         FETCH_EARLY=tuning.fetch_early,
-        TRIGGER=tuning.trigger,
     )
     groups = projection.share_out(device.units * tuning.groups_per_unit // projection.slots)
     source = (
@@ -73,9 +69,7 @@ def matvec(site: Site, projection: Projection) -> list[Launch]:
         *projection.one_token_experts,
     )
     grid = (sum(groups), projection.slots)
-    return [
-        site.launch(chosen, grid, projection.label, *projection.arguments(groups), *source, *NOTHING_LATER)
-    ]
+    return [site.launch(chosen, grid, projection.label, *projection.arguments(groups), *source)]
 
 
 def tiled(site: Site, projection: Projection) -> list[Launch]:

@@ -119,37 +119,16 @@ INLINE __global const uchar *turn_weights(const format f, const part p, const pa
   return (turn % MATRICES ? up.weights : p.weights) + (size_t)tile * row_blocks(f, COLUMNS) * TILE_BLOCK_BYTES(f);
 }
 
-// Bytes of later kernels' weights, to bring into the second-level cache while memory would be idle.
-typedef struct {
-  __global const uchar *weights[3];
-  int start[3], stop[3];
-} later;
-
-#define LATER_ARGUMENTS(n) __global const uchar *later##n, int start##n, int stop##n
-#define WARM_BYTES 4096
-
-INLINE void warm(const later next) {
-#if CUDA && NVIDIA >= 90
-  const int first = (local_id() / 32 * group_count(0) + group_id(0)) * WARM_BYTES;
-  if (local_id() % 32 || group_id(1)) return;
-  UNROLLED for (int i = 0; i < 3; i++)
-    ROLLED for (int at = next.start[i] + first; at < next.stop[i]; at += GROUP_SIZE / 32 * group_count(0) * WARM_BYTES)
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(next.weights[i] + at), "r"(LEAST(WARM_BYTES, next.stop[i] - at)));
-#endif
-}
-
 INLINE void multiply(const format f, const part p, const part up, __global const float *residual,
-                     __global const float *x, __global const float *norm, const float epsilon, const later next,
+                     __global const float *x, __global const float *norm, const float epsilon,
                      __local uint *staged, __local float *partial, __local float *scratch) {
   const int slot = local_id() / TILE_ROWS % SLOTS, spans = CEIL_DIV(row_blocks(f, COLUMNS), SPAN_BLOCKS(f));
   const int rounds = CEIL_DIV(CEIL_DIV(p.rows, TILE_ROWS) - p.group, TEAMS * p.groups);
   uint words[SPAN_WORDS];
   __global const uchar *tile = slot < spans ? turn_weights(f, p, up, 0) : 0;
 
-  if (TRIGGER == 0) launch_next();
   if (FETCH_EARLY && tile) fetch_span(f, words, tile, slot);
   await_previous();
-  if (TRIGGER == 1) launch_next();
   const float squares = stage(staged, x, norm);
   if (!FETCH_EARLY && tile) fetch_span(f, words, tile, slot);
   float factor = 1.0f;
@@ -161,7 +140,7 @@ INLINE void multiply(const format f, const part p, const part up, __global const
     if (first) group_barrier();
     ROLLED for (int turn = first * MATRICES; turn < (first + count) * MATRICES; turn++) {
       float sum = 0.0f;
-      if (TRIGGER == 2 && turn == rounds * MATRICES - 1) launch_next();
+      if (turn == rounds * MATRICES - 1) launch_next();
       ROLLED for (int span = slot; tile;) {
         UNROLLED for (int group = 0; group < SPAN_BLOCKS(f) * BLOCK_GROUPS(f); group++)
           sum = add_group(f, words + group / BLOCK_GROUPS(f) * BLOCK_WORDS(f), group % BLOCK_GROUPS(f),
@@ -173,7 +152,6 @@ INLINE void multiply(const format f, const part p, const part up, __global const
       }
       partial[(turn - first * MATRICES) * GROUP_SIZE + local_id()] = sum;
     }
-    if (first + count == rounds) warm(next);
     group_barrier();
     for (int item = local_id(); item < count * TEAMS * TILE_ROWS; item += GROUP_SIZE) {
       const int row = item % TILE_ROWS, team = item / TILE_ROWS % TEAMS, round = item / (TILE_ROWS * TEAMS);
@@ -185,16 +163,14 @@ INLINE void multiply(const format f, const part p, const part up, __global const
   }
 }
 
-KERNEL matvec(PARTS_ARGUMENTS, __global const float *x, int x_first, __global const float *norm, float epsilon ONE_TOKEN_EXPERTS,
-              LATER_ARGUMENTS(0), LATER_ARGUMENTS(1), LATER_ARGUMENTS(2)) {
+KERNEL matvec(PARTS_ARGUMENTS, __global const float *x, int x_first, __global const float *norm, float epsilon ONE_TOKEN_EXPERTS) {
   LARGE_LOCAL(memory);
   __local uint *staged = (__local uint *)memory;
   __local float *partial = (__local float *)(staged + PADDED_COLUMNS / GROUP * STAGED_WORDS);
-  const later next = {{later0, later1, later2}, {start0, start1, start2}, {stop0, stop1, stop2}};
   CHOOSE_PART(group_id(0));
   if (USED) await_previous();
   MOVE_TO_SLOT(group_id(1));
   x += SPREAD_ROW(SOURCE_OF(group_id(1)), 0, X_SPREAD);
-#define MULTIPLY(f) multiply(f, p, up, residual, x + x_first, norm, epsilon, next, staged, partial, partial + ROUNDS * MATRICES * GROUP_SIZE)
+#define MULTIPLY(f) multiply(f, p, up, residual, x + x_first, norm, epsilon, staged, partial, partial + ROUNDS * MATRICES * GROUP_SIZE)
   WITH_FORMAT(MULTIPLY);
 }
