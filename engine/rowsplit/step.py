@@ -15,6 +15,7 @@ NON_FINITE = -1
 """The token drawn from a row that holds a NaN or +inf, or in which no token is allowed."""
 
 _LEAST_SNAPSHOTS = 3
+_LEAST_WINDOW_PAGES = 256
 
 
 def drawn(row: int) -> int:
@@ -37,22 +38,27 @@ class Limits:
     window: int = 0
     """How many of the latest tokens the layers with a sliding window see; 0 if there are no such layers."""
     window_pages: int = 0
-    """Pages in those layers' own pool: enough for `step_outputs` sequences, or as many as `pages`."""
+    """Pages in those layers' own pool: at least enough for one sequence."""
     states: int = 0
     """Slots for recurrent state, more than there can be sequences; 0 if no layer has any."""
 
+    @property
+    def pages_per_window(self) -> int:
+        """What a sequence needs besides its share of a step. A window and a span end inside pages."""
+        return -(-(self.window - 1) // self.page_tokens) + 2
+
     def with_state(self, window: int, *, recurrent: bool) -> "Limits":
-        """These limits for a model that has such layers, with pools that never hold up a sequence."""
+        """These limits for a model that has such layers."""
         sequences = min(self.step_outputs, self.pages)
-        # A window and a span each begin and end inside a page.
-        per_sequence = -(-(window - 1) // self.page_tokens) + 2
-        needed = sequences * per_sequence + self.step_tokens // self.page_tokens
-        return replace(
-            self,
-            window=window,
-            window_pages=min(needed, self.pages) if window else 0,
-            states=sequences + max(_LEAST_SNAPSHOTS, sequences // 4) if recurrent else 0,
-        )
+        states = sequences + max(_LEAST_SNAPSHOTS, sequences // 4) if recurrent else 0
+        limits = replace(self, window=window, states=states)
+        if not window:
+            return limits
+        windows = sequences * limits.pages_per_window
+        if self.pages <= -(-self.context // self.page_tokens):
+            # The pool is meant for one long sequence, and a window for every stream would undo the saving.
+            windows = min(windows, max(limits.pages_per_window, self.pages // 4, _LEAST_WINDOW_PAGES))
+        return replace(limits, window_pages=min(windows + self.step_tokens // self.page_tokens, self.pages))
 
 
 NO_STATE = -1

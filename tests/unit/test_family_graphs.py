@@ -56,6 +56,13 @@ def test_only_global_layers_grow_with_the_context(programs):
     assert short - 1024 * token_bytes == 5 * (3 * 32 + 64) * token_bytes
 
 
+def test_a_pool_for_one_sequence_does_not_keep_a_window_for_every_stream(programs):
+    shape, token_bytes = replace(TINY["gemma3"], window=1024), 2 * 2 * 64 * 2
+    for kv_tokens, window_tokens in ((32768, 8192 + 64), (65536, 32 * (1024 + 64) + 64)):
+        (program,) = programs(shape, context=32768, kv_tokens=kv_tokens, streams=32)
+        assert program.size_bytes("kv") == (kv_tokens + 5 * window_tokens) * token_bytes
+
+
 def test_q8_0_takes_34_bytes_for_32_values(programs):
     halves, codes = (programs(TINY["phi3"], kv_type=name)[0].size_bytes("kv") for name in ("f16", "q8_0"))
     assert codes * 64 == halves * 34

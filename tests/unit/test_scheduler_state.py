@@ -2,10 +2,13 @@
 
 import random
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
 from fake_runner import VOCAB, Client, FakeRunner, alone
+from rowsplit.errors import InputError
+from rowsplit.generate.bench import Workload, measure
 from rowsplit.generate.request import Request
 from rowsplit.generate.sampling import Sampling
 from rowsplit.generate.scheduler import Scheduler
@@ -35,9 +38,14 @@ def test_any_mix_with_preemption_and_failures_reads_as_each_does_alone(seed):
         page_tokens = rng.choice([1, 4, 16])
         sizes = {"step_tokens": rng.choice([3, 16, 64]), "step_outputs": rng.choice([1, 3, 8])}
         pages = rng.choice([112, 160, 800]) // page_tokens
-        return FakeRunner(
+        runner = FakeRunner(
             page_tokens=page_tokens, pages=pages, dies_at_step=dies_at_step, **sizes, **KINDS[seed % 3]
         )
+        limits = runner.limits
+        if limits.window and rng.random() < 0.6:
+            least = limits.pages_per_window + limits.step_tokens // page_tokens
+            runner.limits = replace(limits, window_pages=min(least + rng.randrange(9), limits.window_pages))
+        return runner
 
     runner = new_runner(dies_at_step=rng.choice([None, rng.randrange(60)]))
     with closing(Scheduler(runner, recover=new_runner, most_ahead=rng.randrange(4))) as scheduler:
@@ -96,3 +104,25 @@ def test_a_preempted_request_goes_on_from_what_is_left_of_it(kind):
         assert [client.tokens for client in clients] == [alone(client.request) for client in clients]
         assert scheduler.statistics().preemptions == 1
         assert sum(span.position == 0 for step in runner.steps for span in step) == 2
+
+
+def test_streams_that_outgrow_the_windows_pool_take_turns():
+    runner = FakeRunner(window=40, paused=True)
+    runner.limits = replace(runner.limits, window_pages=20)
+    with pytest.raises(InputError, match="windows of 4 streams do not fit"):
+        measure(runner, Workload(prompt=0, generate=60, streams=4))
+    with closing(Scheduler(runner)) as scheduler:
+        clients = [Client(scheduler, Request(words(5, salt), GREEDY, 60)) for salt in range(4)]
+        runner.resume()
+        assert [client.tokens for client in clients] == [alone(client.request) for client in clients]
+        assert max(map(len, runner.steps)) == 4 and scheduler.statistics().preemptions
+
+
+@each_kind
+@pytest.mark.parametrize("depth", [0, 7, 150])
+def test_a_bench_finds_room_for_all_of_its_streams(kind, depth):
+    workload = Workload(prompt=0, generate=9, depth=depth, streams=8, repeats=1)
+    sizes = {"context": workload.context, "pages": workload.kv_tokens(4) // 4, "step_outputs": 8}
+    runner = FakeRunner(**sizes, **kind)
+    assert measure(runner, workload).decode.median > 0
+    assert [len(step) for step in runner.steps[-9:]] == [8] * 9

@@ -22,6 +22,9 @@ class AttachedPool:
     def __contains__(self, page: int) -> bool:
         return page in self._slots
 
+    def is_idle(self, page: int) -> bool:
+        return self._slots.get(page) in self._idle
+
     def take(self, page: int | None = None) -> int:
         """A pinned slot, which must be available, attached to the page if one is given."""
         if not self._free:
@@ -50,7 +53,7 @@ class AttachedPool:
 
     def demote(self, page: int) -> None:
         """Make the page's slot, if it has an idle one, the first to go."""
-        if self._slots.get(page) in self._idle:
+        if self.is_idle(page):
             self._idle.move_to_end(self._slots[page], last=False)
 
     def detach(self, page: int) -> None:

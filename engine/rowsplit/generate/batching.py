@@ -61,11 +61,9 @@ class Batcher:
 
     def next_batch(self) -> Batch | None:
         """The next step, counted as queued; None if nothing can run until a step is read or a job comes."""
-        if self.pool.begin_step():
+        slid = [self.pool.slide(job.table, job.queued) for job in self.running if job.table is not None]
+        if self.pool.begin_step() or any(slid):
             self._refused = None
-        for job in self.running:
-            if job.table is not None:
-                self.pool.slide(job.table, job.queued)
         batch = Batch()
         index = 0
         while batch.tokens < self.limits.step_tokens and batch.rows < self.limits.step_outputs:
@@ -126,7 +124,7 @@ class Batcher:
 
         stop = start + len(tokens)
         table = job.table
-        if table is None or (stop > len(table.pages) * self.limits.page_tokens and not self._grow(job)):
+        if table is None or not self._grow(job, stop):
             return
         outputs = len(tokens) if job.scores else int(stop >= known)
         if outputs:
@@ -137,16 +135,17 @@ class Batcher:
         batch.jobs.append(job)
         carry = self.pool.carry(table, start, stop, job.prompt_tokens, reuse=job.request.reuse_prefix)
         batch.spans.append(
-            Span(tokens, start, table.pages, outputs, self.pool.window_pages(table, stop), carry)
+            Span(
+                tokens, start, table.pages, outputs, table.window_pages if self.limits.window else None, carry
+            )
         )
         batch.tokens += len(tokens)
         batch.rows += outputs
 
-    def _grow(self, job: Job) -> bool:
-        """Give a job one more page, preempting the newest jobs for it. False if its own turn came."""
+    def _grow(self, job: Job, stop: int) -> bool:
+        """Give a job pages up to `stop`, preempting the newest jobs for them. False if its own turn came."""
         while job.table is not None:
-            if self.pool.available:
-                self.pool.grow(job.table)
+            if self.pool.reach(job.table, stop):
                 return True
             newest = self.running[-1]
             self.remove(newest)

@@ -123,6 +123,14 @@ def _check_fits(workload: Workload, limits: Limits) -> None:
     for what, needed, present, flag in needs:
         if needed > present:
             raise InputError(f"This bench needs {what} {needed} tokens and has {present}; raise {flag}.")
+    windows = workload.streams * min(
+        limits.pages_per_window, -(-workload.stream_tokens // limits.page_tokens)
+    )
+    if limits.window and windows > limits.window_pages:
+        raise InputError(
+            f"The sliding windows of {workload.streams} streams do not fit; "
+            f"give --kv-tokens a value above the context of {limits.context}."
+        )
     most_streams = min(limits.step_outputs, limits.step_tokens)
     if workload.generate and workload.streams > most_streams:
         raise InputError(f"A step holds {most_streams} streams, not {workload.streams}; lower --streams.")

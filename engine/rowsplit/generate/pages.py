@@ -65,6 +65,7 @@ class PagePool:
         self.pages = pages = limits.pages
         self.page_tokens = limits.page_tokens
         self._window = limits.window
+        self._most_window_pages = limits.pages_per_window + limits.step_tokens // limits.page_tokens
         self.windows, self.states = AttachedPool(limits.window_pages), AttachedPool(limits.states)
         self._step_states: list[int] = []
         """Snapshots that the step being made reads or writes."""
@@ -99,6 +100,13 @@ class PagePool:
         fresh = self.pages_for(len(tokens)) - len(hits)
         if fresh + sum(hit.page in self._idle for hit in hits) + spare > self.available:
             return None
+        behind = self._pages_behind(len(hits) * self.page_tokens)
+        kept = len(hits) - behind
+        wanted = min(fresh, self._most_window_pages - kept) + sum(
+            self.windows.is_idle(hit.page) for hit in hits[behind:]
+        )
+        if self._window and wanted + spare > self.windows.available:
+            return None
         table = PageTable(self.pages_for(most_tokens))
         for hit in hits:
             self._idle.pop(hit.page, None)
@@ -107,16 +115,16 @@ class PagePool:
             table.prefix = hit.serial
         table.published = len(hits)
         if self._window:
-            table.behind_window = behind = self._pages_behind(len(hits) * self.page_tokens)
+            table.behind_window = behind
             table.window_pages.extend([0] * behind + [self.windows.pin(hit.page) for hit in hits[behind:]])
         if self.states.size:
             table.source = self.states.pin(hits[-1].page) if hits else NO_STATE
             table.state, table.fork = self.states.take(), len(matched) * self.page_tokens
         for _ in range(fresh):
-            self.grow(table)
+            self._grow(table)
         return table
 
-    def grow(self, table: PageTable) -> None:
+    def _grow(self, table: PageTable) -> None:
         """Add one page, which must be available."""
         if not self._free:
             self._forget(next(iter(self._idle)))
@@ -131,19 +139,24 @@ class PagePool:
             self.states.unpin(slot)
         return bool(pinned)
 
-    def slide(self, table: PageTable, position: int) -> None:
-        """Give up the window's pages that no token from `position` on sees. Call it between steps."""
+    def slide(self, table: PageTable, position: int) -> bool:
+        """Between steps, give up the window's pages that no token from `position` on sees. True if any."""
+        before = table.behind_window
         while self._window and table.behind_window < self._pages_behind(position):
             self.windows.unpin(table.window_pages[table.behind_window])
             table.behind_window += 1
+        return table.behind_window > before
 
-    def window_pages(self, table: PageTable, stop: int) -> Sequence[int] | None:
-        """For a span that ends at `stop`. The pool has room for one step's, if all tables have slid."""
-        if not self._window:
-            return None
-        while len(table.window_pages) < self.pages_for(stop):
+    def reach(self, table: PageTable, stop: int) -> bool:
+        """Give a table all the pages for a span that ends at `stop`, or as many as there are and say so."""
+        count = self.pages_for(stop)
+        while len(table.pages) < count and self.available:
+            self._grow(table)
+        while self._window and len(table.window_pages) < min(count, len(table.pages)):
+            if not self.windows.available:
+                return False
             table.window_pages.append(self.windows.take(table.pages[len(table.window_pages)]))
-        return table.window_pages
+        return len(table.pages) >= count
 
     def carry(self, table: PageTable, start: int, stop: int, prompt_tokens: int, *, reuse: bool) -> Carry:
         """For a span. With `reuse` it leaves a snapshot at the end of a page, if there is a slot for one."""
