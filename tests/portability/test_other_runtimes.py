@@ -36,7 +36,8 @@ def assert_sample_passes(device, variant):
 
     verdicts = list(check_cases(device, offered, sample, SEED, Options().kernel_folder, session_counts))
     assert len(verdicts) > len(sample)
-    assert [f"{v.op} {v.type} {v.case} at {v.ratio}: {v.failure}" for v in verdicts if v.failure] == []
+    failures = [f"{v.op} {v.type} {v.case} at {v.ratio}: {v.failure}" for v in verdicts if v.failure]
+    assert not failures, "\n".join(failures)
 
 
 def test_a_newer_pocl(under):
@@ -61,7 +62,7 @@ def test_an_embedding_table_over_the_largest_allocation(monkeypatch, tmp_path):
     monkeypatch.setenv("POCL_MEMORY_LIMIT", "1")
     shape = {"layers": 1, "embed": 2048, "vocab": 35000, "tied": True, "type_name": "F32"}
     path = write_model(tmp_path / "wide.gguf", weights=False, **shape)
-    with pytest.raises(InputError, match="largest allocation"):
+    with pytest.raises(InputError, match="in one allocation"):
         Engine(path, devices="cpu0", context=256)
     with Engine(path, devices="cpu0/2", split="row", context=256) as engine:
         assert np.array_equal(engine.logits([1, 34999]), np.zeros((2, 35000)))

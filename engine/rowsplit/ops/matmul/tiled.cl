@@ -57,4 +57,5 @@ KERNEL tiled(PARTS_ARGUMENTS, __global const float *x, int x_first, int x_pitch,
     finish(p, up, residual, item, row, sums[i / 4][i % 4], sums[i / 4][4 + i % 4]);
     if (!GATED) finish(p, up, residual, item, row + BANK, sums[i / 4][4 + i % 4], 0.0f);
   }
+  group_barrier();  // Without it, PoCL 7 miscompiles the branches above.
 }
