@@ -38,6 +38,7 @@ ROWS = {
         ("llama-8b-Q8_0", "gpu0", "cuda", [USUAL]),
         ("llama-1b-Q4_K_M", "gpu0", "cuda", [USUAL, MANY]),
         ("qwen3-30b-a3b-Q4_K_M", "gpu0", "cuda", [USUAL, MANY]),
+        ("qwen3.5-9b-Q4_K_M", "gpu0", "cuda", [USUAL, MANY]),
     ],
     "cpu": [
         ("llama-1b-Q4_K_M", "cpu0", "opencl", [SHORT]),

@@ -57,7 +57,7 @@ class Bench(Builder):
 
     def matrix(self, type_name: str, rows: tuple[Axis, ...], columns: tuple[Axis, ...]) -> Value:
         shape = size_of(rows), size_of(columns)
-        pool = _random_rows(self.random, type_name, min(shape[0], _DISTINCT_ROWS), shape[1])
+        pool = random_rows(self.random, type_name, min(shape[0], _DISTINCT_ROWS), shape[1])
         data = pool if len(pool) == shape[0] else pool[self.random.integers(len(pool), size=shape[0])]
         with self.path.open("ab") as file:
             tensor = TensorInfo(self.name("matrix"), type_name, shape, self.path, file.tell(), data.size)
@@ -65,7 +65,7 @@ class Bench(Builder):
         return matrix(tensor, rows, columns)
 
 
-def _random_rows(random: np.random.Generator, type_name: str, rows: int, columns: int) -> NDArray[np.uint8]:
+def random_rows(random: np.random.Generator, type_name: str, rows: int, columns: int) -> NDArray[np.uint8]:
     """Rows in which every bit of every field is random, scaled so that a product has a size near one."""
     entry = FORMATS[type_name]
     if not entry.quantized:
