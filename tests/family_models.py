@@ -11,7 +11,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from rowsplit.ops.common.case import _random_rows
+from rowsplit.ops.common.case import random_rows
 from tiny_model import CONTROLS, TEMPLATE, TOKENS
 
 
@@ -201,7 +201,7 @@ def write_family(path, shape, mix="F16", *, weights=True, keys=(), given=()):
 
     @cache
     def pool(type_name, columns):
-        return _random_rows(random, type_name, 1021, columns)
+        return random_rows(random, type_name, 1021, columns)
 
     def data(name, size, type_name):
         if name in given:

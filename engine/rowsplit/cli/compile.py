@@ -36,7 +36,7 @@ def compile(
         str, typer.Option(help="intel:acm-g10, intel:pvc, intel:PCI_ID, or nvidia:sm_75 to nvidia:sm_90.")
     ],
     model: Annotated[
-        str | None, typer.Argument(metavar="[MODEL]", help="Without one, a representative of every kernel.")
+        str | None, typer.Argument(metavar="MODEL", help="Without one, a representative of every kernel.")
     ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="By default, the cache that every run reads.")
@@ -47,11 +47,11 @@ def compile(
     transport: Annotated[str, _as_run("--transport")] = "auto",
     kv_type: Annotated[str, _as_run("--kv-type")] = "f16",
     step_tokens: Annotated[int | None, _as_run("--step-tokens")] = None,
+    streams: Annotated[int, _as_run("--streams")] = Options.streams,
 ) -> None:
     """Compile kernels for a GPU without opening it."""
-    options = Options(
-        devices, split, ratio, transport=transport, kv_type=kv_type, kernel_cache=out, step_tokens=step_tokens
-    )
+    options = Options(devices, split, ratio, transport=transport, kv_type=kv_type, kernel_cache=out)
+    options = replace(options, step_tokens=step_tokens, streams=streams)
     chosen, folder = parse_target(target), options.kernel_folder
     kernels = _of_model(model, options, chosen.device) if model else representatives(chosen.device)
     modules: dict[Kernel, dict[str, None]] = {}

@@ -3,11 +3,12 @@
 import json
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
 
-from rowsplit.cli.shared import shared_options
+from rowsplit.cli.shared import StreamsFlag, shared_options
 from rowsplit.drivers.discovery import Survey
 from rowsplit.models.table import Model, build_model
 from rowsplit.options import Options
@@ -43,10 +44,12 @@ def plan(
         bool, typer.Option("--no-measure", help="Use usual figures for a device that is not yet measured.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    streams: StreamsFlag = Options.streams,
     *,
     options: Options,
 ) -> None:
     """Show how a model would be split, whether it fits and how fast it would be. No weight is read."""
+    options = replace(options, streams=streams)
     built = build_model(resolve_header(model), options.kv_type)
     report = {"model": model, **dry_run(built, options, rig, measuring=not no_measure, tensors=verbose)}
     if as_json:

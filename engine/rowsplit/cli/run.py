@@ -16,7 +16,7 @@ from typing import Annotated
 
 from typer import Option
 
-from rowsplit.cli.shared import shared_options
+from rowsplit.cli.shared import StreamsFlag, shared_options
 from rowsplit.errors import InputError
 from rowsplit.generate.reply import Reply, encode_raw
 from rowsplit.generate.request import Finished, Request, check_prompt_length
@@ -84,10 +84,12 @@ def run(
     logit_bias: Annotated[
         list[str] | None, _sampling_flag("--logit-bias", "-l", text="As 42+1.5 or 42-inf; may be repeated.")
     ] = None,
+    streams: StreamsFlag = Options.streams,
     *,
     options: Options,
 ) -> None:
     """Reply to a prompt, or hold a chat."""
+    options = replace(options, streams=streams)
     chosen = {
         "temperature": temperature,
         "seed": None if seed == -1 else seed,

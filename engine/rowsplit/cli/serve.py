@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Option
 
 from rowsplit.cli.run import read_text
-from rowsplit.cli.shared import shared_options
+from rowsplit.cli.shared import StreamsFlag, shared_options
 from rowsplit.errors import InputError
 from rowsplit.generate.sampling import Sampling
 from rowsplit.options import Options
@@ -32,9 +32,7 @@ def serve(
         str | None,
         Option("--alias", "--served-model-name", metavar="NAME", help="The model's name in the API."),
     ] = None,
-    streams: Annotated[
-        int, Option("--streams", "--parallel", "-np", help="Sequences that run together; the rest wait.")
-    ] = Options.streams,
+    streams: StreamsFlag = Options.streams,
     max_queue: Annotated[
         int, Option("--max-queue", min=1, help="Requests that may wait; more get a 429.")
     ] = 256,

@@ -27,6 +27,12 @@ DevicesFlag = _flag(
     str, "--devices", says="Like gpu0, gpu0+cpu0, gpu[0-3], cpu0/2 or a:gpu0.", metavar="SPEC"
 )
 DriverFlag = _choice("driver", "--driver", says="For NVIDIA devices; reference is NumPy on the CPU.")
+StreamsFlag = Annotated[
+    int,
+    typer.Option(
+        "--streams", "--parallel", "-np", help="Sequences that can run together.", rich_help_panel=_PANEL
+    ),
+]
 
 _FLAGS = {
     "devices": DevicesFlag,

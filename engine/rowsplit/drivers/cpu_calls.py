@@ -47,7 +47,7 @@ class Driver(opencl.Driver):
     def compile(
         self, kernels: Iterable[Kernel], device: Device, progress: Callable[[int, int], None]
     ) -> None:
-        """A function is compiled when it is first recorded, since only a launch tells its arguments' types."""
+        """A function is compiled when first recorded, since only a launch tells its arguments' types."""
         self.target, self._uncompiled = device, set(kernels)
         total = len(self._uncompiled)
         self._report = lambda: progress(total - len(self._uncompiled), total)
@@ -75,7 +75,7 @@ class Driver(opencl.Driver):
         # PoCL unloads the kernels that it has not launched lately; a second opening keeps this one.
         found = (ctypes.c_char_p * 4)()
         ctypes.CDLL(None).dladdr(ctypes.c_void_p(int(address[0])), found)
-        ctypes.CDLL(found[0].decode())
+        ctypes.CDLL((found[0] or b"").decode())
         return int(address[0])
 
 
@@ -114,7 +114,9 @@ class Queue(opencl.Queue):
     def record(self, launches: Sequence[Launch], buffers: Mapping[str, Memory]) -> Callable[[], None]:
         if self._driver.target.kind != "cpu":
             return super().record(launches, buffers)
-        calls, words, first = [], [], 0
+        calls: list[bytes] = []
+        words: list[bytes] = []
+        first = 0
         for launch in launches:
             end = first + prod(launch.groups)
             arguments_at = _CALL.size * len(launches) + 8 * len(words)

@@ -90,7 +90,9 @@ class Pipeline:
                 if len(steps) > 1 and any(job.needs_history for job in steps[-1].batch.draw_rows):
                     return
                 self._sample(steps[-1])
-            if len(steps) > ahead or (batch := self.batcher.next_batch()) is None:
+            # Chunks that draw nothing are never wasted, and it takes one to keep each layer group busy.
+            fills_stages = 0 < len(steps) <= self.batcher.limits.stages and not steps[-1].batch.rows
+            if (len(steps) > ahead and not fills_stages) or (batch := self.batcher.next_batch()) is None:
                 return
             self._forward(batch)
 

@@ -179,6 +179,7 @@ class Fitting:
         part = min(1 - use.short_bytes / max(own, 1) for use, own in held)
         ways = ["change --ratio"] if self.options.shares and len(weights) > 1 else []
         ways += ["raise --memory"] if any(room.capped for room in self._rooms) else []
+        ways += ["lower --streams"] if (limits.states or limits.window) and limits.step_outputs > 1 else []
         more = " or ".join([*ways, "add a device"])
         if part <= 0:
             return f"not even its scratch and its worker fit, so {more}"

@@ -4,8 +4,8 @@ import contextlib
 import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -81,9 +81,10 @@ class LoadedModel:
         self._flops_per_token = 2 * sum(value.width * part for value, part in read)
         self._flops_per_key = 4 * sum(node.output.width for node in nodes if node.op == "attention")
 
-    @property
+    @cached_property
     def limits(self) -> Limits:
-        return self.blueprint.limits
+        request = self.blueprint.plan.request
+        return replace(self.blueprint.limits, stages=sum(bool(request.active(g)) for g in request.groups))
 
     def describe(self) -> str:
         """The split, in one line."""

@@ -20,7 +20,7 @@ class Call:
 
     inputs: Sequence[Floats]
     """Activations are `[rows, *axes]` and weights `[*axes]`, in float64. State is `[head, slot, ...]`,
-    in float16, and is written in place."""
+    in its own type, and is written in place."""
     attributes: Mapping[str, Any]
     tables: Tables
     first: int = 0
