@@ -108,7 +108,7 @@ def test_end_tokens(controls, added, ends):
 @pytest.mark.parametrize("name", ["next-year", ""])
 def test_an_unknown_pre_tokenizer_needs_the_override(name):
     metadata = tiny.byte_level(name, SAMPLE)
-    with pytest.raises(InputError, match=r"--pre-tokenizer NAME \(pre="):
+    with pytest.raises(InputError, match=r"--pre-tokenizer NAME \(pre_tokenizer="):
         Tokenizer(metadata)
     assert Tokenizer(metadata, pre="qwen2").encode(SAMPLE) == TOKENIZERS["qwen2"].encode(SAMPLE)
 

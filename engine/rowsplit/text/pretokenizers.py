@@ -74,5 +74,5 @@ def find_pre_tokenizer(name: str | None) -> PreTokenizer:
     problem = f"Unknown pre-tokenizer {name!r}" if name else "The model does not name its pre-tokenizer"
     raise InputError(
         f"{problem}; choose one of {', '.join(PRE_TOKENIZERS)} or gemma4 "
-        "with --pre-tokenizer NAME (pre= in Python)."
+        "with --pre-tokenizer NAME (pre_tokenizer= in Python)."
     )

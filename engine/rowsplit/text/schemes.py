@@ -36,7 +36,7 @@ def read_scheme(metadata: Mapping[str, Any], vocabulary: Vocabulary, pre: str | 
     model = str(metadata.get("tokenizer.ggml.model"))
     if model == "llama":
         if pre not in (None, "default"):
-            raise InputError("A SentencePiece model has no pre-tokenizer; leave out --pre-tokenizer (pre=).")
+            raise InputError("A SentencePiece model has no pre-tokenizer; leave out --pre-tokenizer.")
         return SentencePiece(metadata, vocabulary)
     if model not in ("gpt2", "gemma4"):
         raise InputError(f"The tokenizer model {model!r} is not supported; use a BPE or SentencePiece model.")

@@ -43,9 +43,12 @@ class Tokenizer:
         """Whether a text's first token carries a space that is no part of the text."""
 
     @classmethod
-    def load(cls, gguf_path: str | os.PathLike[str], *, pre: str | None = None) -> Self:
-        """Read the tokenizer of a GGUF file. `pre` replaces the pre-tokenizer that the file names."""
-        return cls.from_header(read_header(Path(gguf_path)), pre)
+    def load(cls, gguf_path: str | os.PathLike[str], *, pre_tokenizer: str | None = None) -> Self:
+        """Read the tokenizer of a GGUF file. `pre_tokenizer` replaces the one that the file names."""
+        if not isinstance(gguf_path, str | os.PathLike):
+            raise InputError(f"A tokenizer is loaded from the path of a GGUF file, not {gguf_path!r:.40}.")
+        path = Path(os.path.expanduser(gguf_path))  # noqa: PTH111 (Path's own raises for an unknown user)
+        return cls.from_header(read_header(path), pre_tokenizer)
 
     @classmethod
     def from_header(cls, header: Header, pre: str | None = None) -> Self:
@@ -71,6 +74,8 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int], special: bool = False) -> str:
         """The text of `ids`, with U+FFFD for broken UTF-8. `special` spells out control tokens."""
+        if not isinstance(ids, Iterable):
+            raise InputError(f"Only a list of token ids can be decoded, not {ids!r:.40}.")
         parts = []
         strip_space = self.space_prefix
         for token in ids:
