@@ -51,10 +51,20 @@ class Options:
             object.__setattr__(self, name, value.lower())
         for name, largest in _LARGEST.items():
             value = getattr(self, name)
-            if value is not None and not (isinstance(value, Integral) and 0 < int(value) <= largest):
+            if value is None:
+                continue
+            if isinstance(value, bool) or not (isinstance(value, Integral) and 0 < int(value) <= largest):
                 raise InputError(
                     f"{_flag(name)} is {value!r:.40}; it takes a whole number from 1 to {largest}."
                 )
+            # A NumPy integer could not be sent to a worker as JSON.
+            object.__setattr__(self, name, int(value))
+        for name in ("trace", "kernel_cache"):
+            value = getattr(self, name)
+            if value is not None and (not isinstance(value, str | os.PathLike) or "\0" in str(value)):
+                raise InputError(f"{_flag(name)} is {value!r:.40}; it takes a path.")
+        if self.kernel_cache and os.path.isfile(self.kernel_folder):  # noqa: PTH113 (Path's own can raise)
+            raise InputError(f"The kernel cache {self.kernel_cache} is a file; name a folder.")
         if self.context and self.kv_tokens and self.kv_tokens < self.context:
             raise InputError(
                 f"--kv-tokens {self.kv_tokens} cannot hold one sequence of --context {self.context}."
@@ -117,7 +127,10 @@ class Options:
 
     @property
     def kernel_folder(self) -> Path:
-        return Path(self.kernel_cache).absolute() if self.kernel_cache else cache_dir() / "kernels"
+        if not self.kernel_cache:
+            return cache_dir() / "kernels"
+        # Path.expanduser raises for an unknown user.
+        return Path(os.path.expanduser(self.kernel_cache)).absolute()  # noqa: PTH111
 
 
 def size_bytes(size: object) -> int:

@@ -4,7 +4,6 @@ The first fault, be it an error, a death, a freeze or a missed deadline, aborts 
 open request and every later one, and kills the workers.
 """
 
-import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -154,9 +153,14 @@ class Cluster:
             self._fault(worker.ranks[0], f"gave an answer that could not be used ({error!r})")
 
     def _send(self, worker: _Worker, channel: Channel) -> None:
-        with contextlib.suppress(OSError):
+        try:
             while (item := worker.outbox.get()) is not None:
                 channel.send(*item)
+        except OSError:
+            pass  # The receiving thread reports a worker that is gone.
+        except Exception as error:
+            # A load has no deadline, so it would wait for ever for the answer.
+            self._fail(DeviceError(f"A request could not be sent to a worker ({error!r})."))
 
     def _receive(self, worker: _Worker, channel: Channel) -> None:
         while True:

@@ -11,7 +11,7 @@ from rowsplit.drivers import host
 from rowsplit.drivers.discovery import Survey
 from rowsplit.errors import InputError
 from rowsplit.lower.exchanges import Transport
-from rowsplit.spec import Spec, host_of
+from rowsplit.spec import Spec, host_of, kind_of
 
 KINDS_SLICED_IN_ONE_WORKER = ("gpu",)
 """Processes take turns on a GPU, where the contexts of one process run side by side."""
@@ -45,7 +45,8 @@ class Seat:
 
 
 def _is_writable(folder: Path) -> bool:
-    return os.access(next(path for path in (folder, *folder.parents) if path.exists()), os.W_OK)
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    return nearest.is_dir() and os.access(nearest, os.W_OK)
 
 
 def seat_sessions(spec: Spec, found: Survey) -> list[Seat]:
@@ -55,7 +56,9 @@ def seat_sessions(spec: Spec, found: Survey) -> list[Seat]:
     for name in names:
         if name not in devices:
             there = ", ".join(other for other in devices if host_of(other) == host_of(name))
-            present = f"{host_of(name) or 'this machine'} has {there or 'no usable device'}"
+            # Only the kinds of device that the spec names were looked for.
+            none = f"no usable {kind_of(name).upper()}; `rowsplit devices` lists what can be named"
+            present = f"{host_of(name) or 'this machine'} has {there or none}"
             raise InputError(" ".join((f"There is no device {name}: {present}.", *found.problems)))
 
     slices, taken = Counter(names), Counter[str]()
