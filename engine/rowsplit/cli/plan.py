@@ -98,6 +98,8 @@ def report_lines(report: dict[str, Any], marks: str = _MARKS) -> Iterator[str]:
         yield f"{room['name']:<{width}} all {len(room['sessions'])} sessions together: {_use(room)}"
     yield ""
     largest = f"at most {report['largest_context']:,} would fit" if report["largest_context"] else "none fits"
+    if report["largest_context"] >= report["trained_context"]:
+        largest = f"all {report['trained_context']:,} that the model was trained for fit"
     yield f"context    {report['context']:,} tokens, in a KV pool of {report['kv_tokens']:,}; {largest}"
     exchanges = ", ".join(f"{count} {kind}" for kind, count in token["collectives"].items())
     moved = f"{size_text(token['exchanged_bytes'])} in {token['exchanges']} exchanges ({exchanges})"

@@ -62,7 +62,7 @@ def choose(
 ) -> Fitting:
     """The best arrangement that fits; if none does, the one that comes nearest."""
     try:
-        return _Chooser(model, options, found, gauge, workload, without).choose()
+        fitting = _Chooser(model, options, found, gauge, workload, without).choose()
     except DeviceError as error:
         # A device that nobody asked for, and that fails its measurement, must not stop the others.
         others = {device.name for device in found.devices} - {*without, error.session}
@@ -72,6 +72,10 @@ def choose(
         notes = (f"{error.session} is left out: {str(error).rstrip('.')}", *fitting.arrangement.notes)
         fitting.arrangement = replace(fitting.arrangement, notes=notes)
         return fitting
+    if (options.context or 0) > model.trained_context:
+        note = f"the model was trained for {model.trained_context:,} tokens, and may answer badly beyond them"
+        fitting.arrangement = replace(fitting.arrangement, notes=(*fitting.arrangement.notes, note))
+    return fitting
 
 
 class _Chooser:

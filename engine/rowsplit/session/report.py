@@ -58,6 +58,7 @@ def make_report(fitting: Fitting, gauge: Gauge, *, tensors: bool = False) -> dic
         "context": limits.context,
         "kv_tokens": limits.pages * limits.page_tokens,
         "largest_context": fitting.largest_context,
+        "trained_context": fitting.model.trained_context,
         **_predictions(fitting, gauge),
         "notes": [*arrangement.notes, *_misses(fitting), *plan.notes],
         "refusal": None if fitting.fits else fitting.refusal(),
