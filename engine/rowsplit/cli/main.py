@@ -2,12 +2,30 @@
 
 import importlib
 import sys
+from typing import Annotated
 
 import typer
 
+from rowsplit.cli.command import Command
 from rowsplit.errors import InputError, RowsplitError
 
 COMMANDS = ("run", "serve", "plan", "bench", "check", "devices", "convert", "compile", "test-ops")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version  # Slow to import.
+
+        print(f"rowsplit {version('rowsplit')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Run one GGUF language model across any devices."""
 
 
 def build_app(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
@@ -17,10 +35,10 @@ def build_app(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    app.callback(help="Run one GGUF language model across any devices.")(lambda: None)
+    app.callback()(_root)
     for name in names:
         function = name.replace("-", "_")
-        app.command(name)(getattr(importlib.import_module(f"rowsplit.cli.{function}"), function))
+        app.command(name, cls=Command)(getattr(importlib.import_module(f"rowsplit.cli.{function}"), function))
     return app
 
 

@@ -37,6 +37,7 @@ def test_ops(
     kernel_cache: Annotated[Path | None, typer.Option(help="Where compiled kernels are kept.")] = None,
 ) -> None:
     """Check every kernel against NumPy, whole and split, or time it."""
+    mode = mode.lower()
     if mode not in MODES:
         raise InputError(f"--mode is {mode!r}; it takes {', '.join(MODES)}.")
     cases = [case for case in all_cases() if case.large == (large or mode == "perf")]
