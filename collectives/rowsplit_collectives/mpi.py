@@ -4,10 +4,13 @@ Importing this module joins the MPI job. It is never left in good order: finaliz
 """
 
 import os
+import re
 import signal
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import mpi4py
 
@@ -19,6 +22,7 @@ mpi4py.rc.finalize = False
 from mpi4py import MPI  # noqa: E402
 
 _ABORT_SECONDS = 2
+_MPICH_SEGMENT = re.compile(rb" (/dev/shm/mpich_\w+)$", re.MULTILINE)
 _SPIN_SECONDS = 0.002
 _LONGEST_NAP_SECONDS = 0.0005
 
@@ -41,6 +45,15 @@ def broadcast(data: bytes, most_bytes: int) -> bytes:
     padded = bytearray(data.ljust(most_bytes, b"\0"))
     MPI.COMM_WORLD.Bcast(padded)
     return bytes(padded).rstrip(b"\0")
+
+
+def unlink_segments() -> None:
+    """MPICH removes its shared memory only on finalizing, so its names go now. Every process must call it."""
+    # A process that is still joining needs them.
+    MPI.COMM_WORLD.Barrier()
+    with suppress(OSError):
+        for name in set(_MPICH_SEGMENT.findall(Path("/proc/self/maps").read_bytes())):
+            Path(name.decode()).unlink(missing_ok=True)
 
 
 def end_job() -> None:

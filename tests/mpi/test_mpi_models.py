@@ -45,3 +45,11 @@ def test_what_the_launcher_refuses_is_passed_on(tiny_llama):
             transport="mpi",
             mpi_args="-nonsense",
         )
+
+
+def test_a_job_has_no_shared_memory_that_would_outlive_it(tiny_llama):
+    with Engine(tiny_llama, devices="cpu0/2", driver="reference", transport="mpi") as engine:
+        engine.logits([1, 2, 3])
+        for session in engine.sessions:
+            mapped = Path(f"/proc/{session.pid}/maps").read_text().splitlines()
+            assert not [line for line in mapped if "/dev/shm/" in line and not line.endswith("(deleted)")]

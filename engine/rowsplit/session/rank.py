@@ -33,6 +33,7 @@ def _reach_front() -> Channel:
 
     number = mpi.process_number()
     line = mpi.broadcast(sys.stdin.buffer.readline() if number == 0 else b"", _TERMS_BYTES)
+    mpi.unlink_segments()
     terms = json.loads(line or "null")
     if terms is None or mpi.process_count() != len(terms["doors"]):
         sys.exit("mpiexec and mpi4py must be of one MPI, and standard input must reach the first process")
