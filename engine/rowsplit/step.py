@@ -41,13 +41,13 @@ class Limits:
     """Pages in those layers' own pool: at least enough for one sequence."""
     states: int = 0
     """Slots for recurrent state, more than there can be sequences; 0 if no layer has any."""
+    stages: int = 1
+    """The layer groups that a step passes through, each of which can work on a different step."""
 
     @property
     def pages_per_window(self) -> int:
         """What a sequence needs besides its share of a step. A window and a span end inside pages."""
         return -(-(self.window - 1) // self.page_tokens) + 2
-    stages: int = 1
-    """The layer groups that a step passes through, each of which can work on a different step."""
 
     def with_state(self, window: int, *, recurrent: bool) -> "Limits":
         """These limits for a model that has such layers."""

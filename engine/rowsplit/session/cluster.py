@@ -26,8 +26,9 @@ TICK_SECONDS = 0.25
 _BLAME_TICKS = 6
 FROZEN_SECONDS = 10.0
 """A worker beats twice a second whatever its device is doing, so only a stopped one is silent this long."""
+OPENING_SECONDS = 60.0
 COMPILING_SECONDS = 300.0
-"""But a driver's compiler may hold up the whole process, and a slow load is no fault."""
+"""But a driver holds up the whole process while it opens a busy GPU or compiles, and that is no fault."""
 
 
 @dataclass
@@ -52,8 +53,7 @@ class _Worker:
         self.outbox: SimpleQueue[tuple[Message, Bytes] | None] = SimpleQueue()
         device = seats[self.ranks[0]].device
         self.outbox.put(({"device": device.to_json(), "ranks": self.ranks, "cache": str(cache)}, b""))
-        self.silent_seconds = -FROZEN_SECONDS * 5  # Starting Python on a cold disk is no freeze.
-        self.compiling = False
+        self.silent_seconds, self.patience_seconds = 0.0, OPENING_SECONDS
 
 
 class Cluster:
@@ -178,7 +178,8 @@ class Cluster:
             elif "error" in message:
                 self._fault(message["rank"], f"failed in {message['doing']}: {message['error']}")
             elif "progress" in message:
-                worker.compiling = message["progress"] == COMPILING and message["share"] < 1
+                compiling = message["progress"] == COMPILING and message["share"] < 1
+                worker.patience_seconds = COMPILING_SECONDS if compiling else FROZEN_SECONDS
                 if self._on_progress is not None:
                     self._on_progress(message["progress"], message["share"])
 
@@ -215,8 +216,7 @@ class Cluster:
         while not self._stopped.wait(TICK_SECONDS):
             for worker in self._workers:
                 worker.silent_seconds += TICK_SECONDS
-                patience = COMPILING_SECONDS if worker.compiling else FROZEN_SECONDS
-                if worker.silent_seconds > patience:
+                if worker.silent_seconds > (patience := worker.patience_seconds):
                     self._fault(worker.ranks[0], f"is frozen: its worker was silent for {patience:.0f} s")
             with self._lock:
                 oldest = next(iter(self._open.values()), None)
