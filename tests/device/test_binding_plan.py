@@ -75,6 +75,22 @@ def test_what_a_gpu_cannot_hold_runs_on_the_cpu_with_the_same_answer(tmp_path, m
         assert np.array_equal(engine.logits(TOKENS), expected)
 
 
+def test_tables_over_the_largest_allocation_are_held_in_bands_with_the_same_bits(
+    target, tmp_path, monkeypatch
+):
+    path = write_model(tmp_path / "m.gguf", vocab=8003, context=64, tied=True)
+    options = {"devices": target.device, "driver": target.driver, "step_tokens": 16, "streams": 1}
+    with Engine(path, **options) as engine:
+        expected, (whole,) = engine.logits(TOKENS), engine.sessions
+    largest = read_header(path).tensors["token_embd.weight"].size_bytes // 3
+    found = blueprint.find_devices(Options(**options))
+    small = tuple(replace(device, max_allocation_bytes=largest) for device in found.devices)
+    monkeypatch.setattr(blueprint, "survey_for", lambda options: Survey(small))
+    with Engine(path, **options) as engine:
+        assert engine.sessions[0].allocated_bytes == whole.allocated_bytes
+        assert np.array_equal(engine.logits(TOKENS), expected)
+
+
 def test_a_device_and_a_link_are_measured_once(target, tmp_path, monkeypatch):
     options = Options(target.spec("@/2"), driver=target.driver, kernel_cache=Options().kernel_folder)
     seats = seat_sessions(options.spec, blueprint.find_devices(options))

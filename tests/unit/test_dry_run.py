@@ -195,13 +195,17 @@ def test_a_cap_per_session_moves_the_ratio(model, rig):
     assert report["fits"] and report["sessions"][0]["share"] < 0.25
 
 
-def test_the_largest_allocation_bounds_the_context_and_moves_a_tensor(model, rig):
-    name = rig(card(max_allocation="64M"), CPU)
+def test_the_largest_allocation_bounds_the_context_and_cuts_the_tables(model, rig):
+    report = dry_run(model, Options("gpu0"), rig(card(max_allocation="64M"), CPU))
+    assert report["fits"] and report["largest_context"] == 16384
+    whole = dry_run(model, Options("gpu0"), rig(card(), CPU))
+    assert report["sessions"][0]["weight_bytes"] == whole["sessions"][0]["weight_bytes"]
+
+
+def test_matrices_that_are_fused_and_over_the_largest_allocation_go_to_the_cpu(model, rig):
+    name = rig(card(max_allocation="24M"), CPU)
     report = dry_run(model, Options(), name)
-    assert (
-        report["fits"] and report["sessions"][1]["layers"] == [-1, 32] and report["largest_context"] == 16384
-    )
-    assert any("cannot hold output.weight in one allocation" in note for note in report["notes"])
+    assert report["fits"] and any("ffn_gate.weight in one allocation" in note for note in report["notes"])
     assert "in one allocation" in dry_run(model, Options("gpu0"), name)["refusal"]
 
 

@@ -10,6 +10,7 @@ from rowsplit.errors import InputError
 from rowsplit.text.chat import ChatTemplate
 from rowsplit.text.replies import Content, Reasoning, ReplyParser, ReplySpec, ToolCallDelta, prepare_chat
 from rowsplit.text.replies.families import FAMILIES, MARKERS, THINK
+from rowsplit.text.replies.plain import plain_stream
 
 PROPERTIES = {"s": {"$ref": "#/$defs/S"}, "n": {"anyOf": [{"type": "string"}, {"type": "null"}]}}
 TOOLS = {"f": {"properties": PROPERTIES, "$defs": {"S": {"enum": ["1"]}}}, "g": {}}
@@ -172,3 +173,11 @@ def test_a_bad_request_is_refused(request_fields, message):
     template = ChatTemplate(tiny.tokenizer_with(), "{{ messages }}")
     with pytest.raises(InputError, match=message):
         prepare_chat(template, **{"messages": [{"role": "user", "content": "Hi"}], **request_fields})
+
+
+def test_a_harmony_reply_as_plain_text_has_no_channel_names():
+    tokenizer = tiny.tokenizer_with(["<|channel|>", "<|message|>", "<|start|>", "<|end|>"])
+    stream = plain_stream(ChatTemplate(tokenizer, " ".join(FAMILIES["harmony"].signs)))
+    reply = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final<|message|>Hé"
+    text = "".join(map(stream.push, tokenizer.encode(reply, special=True))) + stream.flush()
+    assert text == "<think>Hm</think>Hé"

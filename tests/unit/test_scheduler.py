@@ -36,6 +36,14 @@ def start():
         assert scheduler.statistics().pages_held == 0
 
 
+def test_chunks_shrink_as_the_context_grows(start):
+    runner, request = FakeRunner(step_pairs=400), ask(100, 3)
+    assert Client(start(runner), request).tokens == alone(request)
+    spans = [span for step in runner.steps for span in step]
+    assert len(spans[0].tokens) == 16
+    assert max(len(span.tokens) * (span.position + len(span.tokens)) for span in spans) <= 400
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_any_mix_of_requests_cancellations_and_failures_reads_as_each_does_alone(start, seed):
     rng = random.Random(seed)

@@ -105,6 +105,11 @@ def test_end_tokens(controls, added, ends):
     assert tokenizer.decode(tokenizer.end_ids) == ""
 
 
+def test_a_list_of_end_tokens_is_honoured():
+    tokenizer = Tokenizer({**tiny.byte_level(), "tokenizer.ggml.eos_token_ids": [70, 71, 2**32 - 1]})
+    assert tokenizer.end_ids == tiny.tokenizer_with().end_ids | {70, 71}
+
+
 @pytest.mark.parametrize("name", ["next-year", ""])
 def test_an_unknown_pre_tokenizer_needs_the_override(name):
     metadata = tiny.byte_level(name, SAMPLE)

@@ -25,6 +25,7 @@ from rowsplit.generate.scheduler import Scheduler
 from rowsplit.options import Options
 from rowsplit.session.runner import open_runner
 from rowsplit.text.chat import ChatTemplate
+from rowsplit.text.replies.families import THINK
 from rowsplit.text.stream import StopMatcher
 from rowsplit.text.tokenizer import Tokenizer
 from rowsplit.weights.header import read_header
@@ -144,7 +145,7 @@ def run(
 
             def start(ids: list[int]) -> Reply:
                 request = replace(settings, prompt=ids)
-                return Reply(scheduler, template.tokenizer, request, continuation=raw, stop=stop or ())
+                return Reply(scheduler, template, request, continuation=raw, stop=stop or ())
 
             reply = None if text is None else start(ids)
             _note(runner.describe())
@@ -258,7 +259,8 @@ class _Chat:
                     if isinstance(error, InputError):
                         _note(f"{error} /clear starts again.")
                         continue
-                messages = [*asked, _turn("assistant", "".join(shown))]
+                # Templates leave an earlier turn's reasoning out.
+                messages = [*asked, _turn("assistant", "".join(shown).rpartition(THINK[1])[2])]
 
 
 def _read_line() -> str | None:

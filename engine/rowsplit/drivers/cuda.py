@@ -14,6 +14,7 @@ from rowsplit.drivers import nvrtc
 from rowsplit.drivers.cuda_calls import Ring, call
 from rowsplit.drivers.protocol import Bytes, Memory
 from rowsplit.drivers.source import BinaryCache, build_all, module_of, source_of
+from rowsplit.errors import DeviceError
 from rowsplit.program import Kernel, Launch
 
 _ALIGNMENT_BYTES = 256
@@ -43,12 +44,21 @@ class Driver:
         def build(module: Kernel) -> bytes:
             source = source_of(module, device)
             binary = self._cache.read(source, *options, version)
-            if binary is None:
+            if binary is None or not self._loads(binary):
                 binary, _ = nvrtc.compile_source(source, options, module.files[-1])
                 self._cache.write(binary, source, *options, version)
             return binary
 
         self.binaries, self.overlaps = build_all(kernels, build, progress), device.sm >= 90
+
+    def _loads(self, binary: bytes) -> bool:
+        """Whether the driver takes a binary, which another compiler may have made. It is kept if so."""
+        call(cu.cuCtxSetCurrent, self.queues[0].context)
+        try:
+            self.queues[0].module(binary)
+        except DeviceError:
+            return False
+        return True
 
 
 def _green_contexts(handle: Any, slices: int, units_each: int) -> list[Any]:
@@ -104,15 +114,21 @@ class PeerMemory:
 
 class Queue:
     def __init__(self, driver: Driver, context: Any) -> None:
-        self._driver, self._context = driver, context
+        self._driver, self.context = driver, context
         self.attach()
         self._stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
         self._ring = Ring(self._stream)
+        self._modules: dict[bytes, Any] = {}
         self._functions: dict[tuple[bytes, str], Any] = {}
         self._undo: list[tuple[Callable[..., Any], Any]] = []
 
     def attach(self) -> None:
-        call(cu.cuCtxSetCurrent, self._context)
+        call(cu.cuCtxSetCurrent, self.context)
+
+    def module(self, binary: bytes) -> Any:
+        if binary not in self._modules:
+            self._modules[binary] = call(cu.cuModuleLoadData, binary)
+        return self._modules[binary]
 
     def allocate(self, sizes: Mapping[str, int]) -> dict[str, Memory]:
         # One allocation, since each would be rounded up to 2 MiB.
@@ -200,7 +216,7 @@ class Queue:
     def _function(self, kernel: Kernel) -> Any:
         key = self._driver.binaries[module_of(kernel)], kernel.entry
         if key not in self._functions:
-            function = call(cu.cuModuleGetFunction, call(cu.cuModuleLoadData, key[0]), kernel.entry.encode())
+            function = call(cu.cuModuleGetFunction, self.module(key[0]), kernel.entry.encode())
             self._functions[key] = function
         attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         if kernel.large_local_bytes > 32 << 10:

@@ -112,6 +112,8 @@ class Batcher:
             return
         if start < known:
             count = min(known - start, self.limits.step_tokens - batch.tokens)
+            if self.limits.step_pairs:
+                count = min(count, max(1, self.limits.step_pairs // (start + count)))
             if job.scores:
                 count = min(count, self.limits.step_outputs - batch.rows, job.batch or count)
             if job.table is not None and start < job.table.fork:

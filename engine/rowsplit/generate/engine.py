@@ -152,7 +152,7 @@ class Engine:
         request = Request(ids, self._sampling.updated(**sampling), max_tokens, stop_tokens)
         stops = () if stop is None else stop
         return self._read(
-            Reply(self._scheduler, self.tokenizer, request, continuation=continuation, stop=stops)
+            Reply(self._scheduler, self._chat_template(), request, continuation=continuation, stop=stops)
         )
 
     def _read(self, reply: Reply) -> Generator[str, None, None]:

@@ -9,6 +9,8 @@ from dataclasses import replace
 
 from rowsplit.generate.request import Finished, Request, Token
 from rowsplit.generate.scheduler import Scheduler
+from rowsplit.text.chat import ChatTemplate
+from rowsplit.text.replies.plain import plain_stream
 from rowsplit.text.stream import StopMatcher, TextStream
 from rowsplit.text.tokenizer import Tokenizer
 
@@ -24,13 +26,15 @@ class Reply:
     def __init__(
         self,
         scheduler: Scheduler,
-        tokenizer: Tokenizer,
+        template: ChatTemplate,
         request: Request,
         *,
         continuation: bool,
         stop: Iterable[str] = (),
     ) -> None:
-        self._text = TextStream(tokenizer, continuation=continuation)
+        self._text = (
+            TextStream(template.tokenizer, continuation=True) if continuation else plain_stream(template)
+        )
         self._stops = StopMatcher(stop)
         self._scheduler = scheduler
         self._job = scheduler.prepare(request)

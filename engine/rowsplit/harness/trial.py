@@ -72,7 +72,8 @@ class Trial:
             (tuple(range(len(seats))),), tuple(ratio), Mode.TENSOR if self.case.summed else Mode.ROW
         )
         plan = make_plan(self.graph, request)
-        devices = [replace(variant, units=seat.device.units) for seat in seats]
+        largest = self.case.max_allocation_bytes or variant.max_allocation_bytes
+        devices = [replace(variant, units=seat.device.units, max_allocation_bytes=largest) for seat in seats]
         lowering = Lowering(plan, devices, self.limits, choose_transport(seats, transport))
         return plan, Lowered([lowering.program(rank) for rank in range(len(seats))], devices, lowering.fences)
 

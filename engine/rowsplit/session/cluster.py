@@ -53,7 +53,8 @@ class _Worker:
         self.outbox: SimpleQueue[tuple[Message, Bytes] | None] = SimpleQueue()
         device = seats[self.ranks[0]].device
         self.outbox.put(({"device": device.to_json(), "ranks": self.ranks, "cache": str(cache)}, b""))
-        self.silent_seconds, self.patience_seconds = 0.0, OPENING_SECONDS
+        self.silent_seconds = 0.0
+        self.excused_seconds = OPENING_SECONDS
 
 
 class Cluster:
@@ -179,7 +180,7 @@ class Cluster:
                 self._fault(message["rank"], f"failed in {message['doing']}: {message['error']}")
             elif "progress" in message:
                 compiling = message["progress"] == COMPILING and message["share"] < 1
-                worker.patience_seconds = COMPILING_SECONDS if compiling else FROZEN_SECONDS
+                worker.excused_seconds = COMPILING_SECONDS if compiling else 0.0
                 if self._on_progress is not None:
                     self._on_progress(message["progress"], message["share"])
 
@@ -216,7 +217,7 @@ class Cluster:
         while not self._stopped.wait(TICK_SECONDS):
             for worker in self._workers:
                 worker.silent_seconds += TICK_SECONDS
-                if worker.silent_seconds > (patience := worker.patience_seconds):
+                if worker.silent_seconds > (patience := worker.excused_seconds or FROZEN_SECONDS):
                     self._fault(worker.ranks[0], f"is frozen: its worker was silent for {patience:.0f} s")
             with self._lock:
                 oldest = next(iter(self._open.values()), None)

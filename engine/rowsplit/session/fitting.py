@@ -154,7 +154,8 @@ class Fitting:
         elif self.obstacles:
             obstacle = self.obstacles[0]
             cause = f"{lead} cannot run, as {seats[obstacle.rank].name} {obstacle.reason}"
-            return f"{cause}; add a device that can to --devices, such as a CPU."
+            ways = "cut it into slices, as in gpu0/2, or add" if obstacle.of_size else "add"
+            return f"{cause}; {ways} a device that can run it to --devices."
         else:
             seat, sizes = max(
                 zip(seats, self.sizes(limits), strict=True),

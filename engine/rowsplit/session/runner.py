@@ -29,6 +29,9 @@ from rowsplit.step import Draw, Limits, Span
 from rowsplit.weights.header import Header
 from rowsplit_partition.graph import Kind, Value
 
+_LAUNCH_FLOPS, _TENSOR_CORE_LAUNCH_FLOPS = 64 * 10**9, 4 * 10**12
+"""The most attention in one launch. It may not depend on a GPU's size, or a split would change the bits."""
+
 
 @dataclass(frozen=True)
 class SessionInfo:
@@ -84,7 +87,14 @@ class LoadedModel:
     @cached_property
     def limits(self) -> Limits:
         request = self.blueprint.plan.request
-        return replace(self.blueprint.limits, stages=sum(bool(request.active(g)) for g in request.groups))
+        widths = [node.output.width for node in self.blueprint.plan.graph.nodes if node.op == "attention"]
+        gpus = [seat.device for seat in self.blueprint.arrangement.seats if seat.device.kind == "gpu"]
+        flops = min((_TENSOR_CORE_LAUNCH_FLOPS if gpu.sm >= 80 else _LAUNCH_FLOPS for gpu in gpus), default=0)
+        return replace(
+            self.blueprint.limits,
+            stages=sum(bool(request.active(group)) for group in request.groups),
+            step_pairs=flops // (4 * max(widths, default=1)),
+        )
 
     def describe(self) -> str:
         """The split, in one line."""

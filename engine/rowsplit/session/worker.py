@@ -104,6 +104,8 @@ class Worker:
             lane.session = None
         self.arenas.release()
         programs = [Program.from_json(data) for data in request["programs"]]
+        for program in programs:
+            _check_limits(program, device)
         kernels = [kernel for program in programs for kernel in program.kernels]
         self._progress(COMPILING, 0)
         driver.compile(kernels, device, lambda done, total: self._progress(COMPILING, done / total))
@@ -234,6 +236,16 @@ class Lane:
         if rank == self._rank:
             return session.queue.read(session.buffers[session.program.homes[value]], size_bytes)
         return session.queue.mark()
+
+
+def _check_limits(program: Program, device: Device) -> None:
+    """Some drivers take more than they state, and fail later; and the harness states less than they do."""
+    for name, buffer in program.buffers.items():
+        if buffer.size_bytes > device.max_allocation_bytes and buffer.arena_at is None:
+            raise RowsplitError(f"{name} is over the largest allocation")
+    for kernel in program.kernels:
+        if kernel.group_size > device.max_group_size or kernel.large_local_bytes > device.local_bytes:
+            raise RowsplitError(f"{kernel.entry} is over the largest work-group or the local memory")
 
 
 def main() -> None:

@@ -82,7 +82,13 @@ class Vocabulary:
         if "</s>" in self.ids and kinds[self.ids["</s>"]] == Kind.CONTROL:
             # Elsewhere it is an HTML tag.
             spelled.add(self.ids["</s>"])
-        named = (self.eos_id, self._named_id(metadata, "eot"), self._named_id(metadata, "eom"))
+        named: tuple[int | None, ...] = (
+            self.eos_id,
+            self._named_id(metadata, "eot"),
+            self._named_id(metadata, "eom"),
+        )
+        listed = np.ravel(metadata.get("tokenizer.ggml.eos_token_ids", ())).tolist()
+        named += tuple(token for token in listed if isinstance(token, int) and 0 <= token < len(kinds))
         self.end_ids = frozenset(spelled | {token for token in named if token is not None})
 
         self.kinds: list[int] = kinds.tolist()

@@ -109,3 +109,5 @@ class Case:
     """At a real model's shapes: what `--mode perf` times, and slow to check."""
     summed: bool = False
     """It is split in `tensor` mode, so its bits may differ from one session's."""
+    max_allocation_bytes: int | None = None
+    """It is run as if the device allowed no larger buffer."""

@@ -6,6 +6,7 @@ shape. It may not look at the share or at `device.units`, or the same bits would
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Literal
 
 from rowsplit.device import Device
@@ -13,6 +14,7 @@ from rowsplit.ops.common.builder import BODY, SAMPLE, Matrix, size_of
 from rowsplit.ops.common.tables import DRAWS, OUTPUT_COUNT, STEP, TOKEN_COUNT
 from rowsplit.program import Argument, Buffer, Kernel, Launch, Load
 from rowsplit.step import Limits
+from rowsplit.weights.formats import TILE_ROWS
 from rowsplit_partition.chunks import Range, pitch_bytes
 from rowsplit_partition.graph import Kind, Value
 from rowsplit_partition.plan import Task
@@ -102,7 +104,19 @@ class Site:
             size = task.held_bytes(value, self.rank) * value.source.slots(self.limits)
             self.holdings.buffers[name] = Buffer(size, "kv")
             return name
-        return self._matrix(task, value) if isinstance(value.source, Matrix) else self._vector(value)
+        if isinstance(value.source, Matrix):
+            return self._matrix(value, *rectangle(task, value, self.rank))
+        return self._vector(value)
+
+    def bands(self, task: Task, matrix: Value) -> dict[str, Range]:
+        """A matrix in as few buffers as the device's largest allocation allows, and the rows in each."""
+        rows, across = rectangle(task, matrix, self.rank)
+        tile_bytes = matrix.source.format.tiled_bytes(TILE_ROWS, len(across))
+        tiles = -(-len(rows) // TILE_ROWS)
+        count = -(-tiles // max(1, self.device.max_allocation_bytes // tile_bytes))
+        edges = [min(rows.start + tiles * n // count * TILE_ROWS, rows.stop) for n in range(count + 1)]
+        found = [Range(*pair) for pair in pairwise(edges)]
+        return {self._matrix(matrix, band, across): band for band in found}
 
     def optional(self, task: Task, value: Value | None) -> str | None:
         return None if value is None else self.buffer(task, value)
@@ -124,9 +138,8 @@ class Site:
             return 1, self.rows
         return -(-items // (chosen.group_size * (1 if self.rows <= 32 else 4))), self.rows
 
-    def _matrix(self, task: Task, value: Value) -> str:
+    def _matrix(self, value: Value, rows: Range, across: Range) -> str:
         source: Matrix = value.source
-        rows, across = rectangle(task, value, self.rank)
         rows = Range(source.first_row + rows.start, source.first_row + rows.stop)
         name = f"{value.name}[{rows},{across}]"
         if name not in self.holdings.loads:

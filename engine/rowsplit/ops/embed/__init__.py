@@ -58,9 +58,17 @@ def _launches(site: Site, tasks: Sequence[Task]) -> list[Launch]:
             chosen,
             site.row_groups(chosen, -(-len(columns) // 4)),
             task.node.output.name,
-            *(*site.destination(task), site.buffer(task, table), rows.start, len(rows), len(columns)),
+            *(
+                *site.destination(task),
+                buffer,
+                band.start,
+                len(band),
+                len(columns),
+                int(band.start == rows.start),
+            ),
             *(float(task.node.attributes["scale"]), site.homes[drawn], pitch(drawn), STEP),
         )
+        for buffer, band in site.bands(task, table).items()
     ]
 
 

@@ -27,7 +27,18 @@ _STEPS = [
     Step([Span(ids, 0, [0, 0], 0)]) for ids in ([_VOCAB - 1], [drawn(2), *range(0, _VOCAB, 6), drawn(0)])
 ]
 
-CASES = tuple(
-    Case("embed", "given and drawn tokens", partial(_look_up, type_name=name), _STEPS, ROUNDING, name)
-    for name in FORMATS
+CASES = (
+    *(
+        Case("embed", "given and drawn tokens", partial(_look_up, type_name=name), _STEPS, ROUNDING, name)
+        for name in FORMATS
+    ),
+    Case(
+        "embed",
+        "a table over the largest allocation",
+        partial(_look_up, type_name="F32"),
+        [Step([Span(ids, 0, [0], 0)]) for ids in ([0], [_VOCAB - 1], [drawn(0), 70, 130])],
+        ROUNDING,
+        "F32",
+        max_allocation_bytes=20 << 10,
+    ),
 )

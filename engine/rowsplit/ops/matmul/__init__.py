@@ -41,7 +41,7 @@ def multiply(projection: Projection) -> list[Launch]:
 
 
 def _launches(site: Site, tasks: Sequence[Task]) -> list[Launch]:
-    return multiply(Projection.of(site, tasks))
+    return [launch for projection in Projection.all_of(site, tasks) for launch in multiply(projection)]
 
 
 OP = Op(_reference, _launches)

@@ -1,6 +1,7 @@
 """Cases for matmul and for all that fuses into it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from rowsplit.ops.add import add
@@ -92,6 +93,10 @@ CASES = (
     _typed("norm and gate", _gate, "Q4_K", rows=331, columns=512),
     _typed("norm, biases and gate", _gate, "F16", rows=200, columns=70, bias=True),
     _typed("bias and residual", _residual, "Q6_K", rows=200, columns=4608, bias=True),
+    replace(
+        _typed("over the largest allocation", _residual, "F16", rows=4003, columns=1126, bias=True),
+        max_allocation_bytes=4 << 20,
+    ),
     _typed("a whole block, summed over sessions", _block, "F16"),
     _case(
         "8B QKV", partial(_qkv, columns=4096, heads=32, kv_heads=8, size=128, bias=False), "Q4_K", large=True

@@ -25,6 +25,8 @@ class Part:
     out: tuple[str, int, int] | Task
     """The buffer, first column and pitch of its result, or the task whose output that is."""
     bias: str | None = None
+    skipped: int = 0
+    """The session's rows that earlier bands hold."""
 
     @property
     def tiles(self) -> int:
@@ -66,7 +68,20 @@ class Projection:
     routing: Routing | None = None
 
     @classmethod
-    def of(cls, site: Site, tasks: Sequence[Task]) -> Self:
+    def all_of(cls, site: Site, tasks: Sequence[Task]) -> list[Self]:
+        """One projection; or, for a lone matrix that is over the largest allocation, one for each band."""
+        products = [task for task in tasks if task.node.op == "matmul"]
+        if len(products) > 1:
+            return [cls._of(site, tasks, [site.buffer(task, task.node.inputs[1]) for task in products])]
+        found, done = [], 0
+        for buffer, band in site.bands(products[0], products[0].node.inputs[1]).items():
+            whole = cls._of(site, tasks, [buffer])
+            found.append(replace(whole, parts=(replace(whole.parts[0], rows=len(band), skipped=done),)))
+            done += len(band)
+        return found
+
+    @classmethod
+    def _of(cls, site: Site, tasks: Sequence[Task], buffers: Sequence[str]) -> Self:
         """The tasks are: perhaps a norm; matmuls, each perhaps with a bias; perhaps a glu or a residual."""
         norm = tasks[0] if tasks[0].node.op == "rms_norm" else None
         x = tasks[0].node.inputs[0]
@@ -77,7 +92,7 @@ class Projection:
             if task.node.op == "matmul":
                 rows, columns = rectangle(task, second, site.rank)
                 all_rows = task.node.output.width
-                parts.append(Part(site.buffer(task, second), second.source.format, len(rows), all_rows, task))
+                parts.append(Part(buffers[len(parts)], second.source.format, len(rows), all_rows, task))
             elif task.node.op == "glu":
                 parts, gate = [replace(part, out=task) for part in parts], task.node.attributes
             elif first.kind is Kind.WEIGHT:
@@ -178,5 +193,5 @@ class Projection:
             out, first, out_pitch = (
                 self.site.destination(part.out) if isinstance(part.out, Task) else part.out
             )
-            found += [part.weights, part.bias, out, first, part.rows, out_pitch, count]
+            found += [part.weights, part.bias, out, first + part.skipped, part.rows, out_pitch, count]
         return [*found, *[None, None, None, 0, 0, 0, 0] * (MOST_PARTS - len(self.parts)), self.residual]
