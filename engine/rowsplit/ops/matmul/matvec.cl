@@ -112,11 +112,14 @@ INLINE void fetch_span(const format f, uint *words, __global const uchar *tile, 
 
 INLINE int tile_of(const part p, const int round, const int team) { return (round * TEAMS + team) * p.groups + p.group; }
 
-// A turn is one matrix of one round.
+// A turn is one matrix of one round. A null pointer may not stand for a turn with no tile: NVRTC 13.0 can
+// then test the pointer before its zero has been written.
+INLINE int turn_tile(const part p, const int turn) { return tile_of(p, turn / MATRICES, local_id() / TEAM_SIZE); }
+INLINE bool has_tile(const part p, const int turn) { return turn_tile(p, turn) * TILE_ROWS < p.rows; }
+
 INLINE __global const uchar *turn_weights(const format f, const part p, const part up, const int turn) {
-  const int tile = tile_of(p, turn / MATRICES, local_id() / TEAM_SIZE);
-  if (tile * TILE_ROWS >= p.rows) return 0;
-  return (turn % MATRICES ? up.weights : p.weights) + (size_t)tile * row_blocks(f, COLUMNS) * TILE_BLOCK_BYTES(f);
+  const size_t tile_bytes = row_blocks(f, COLUMNS) * TILE_BLOCK_BYTES(f);
+  return (turn % MATRICES ? up.weights : p.weights) + turn_tile(p, turn) * tile_bytes;
 }
 
 INLINE void multiply(const format f, const part p, const part up, __global const float *residual,
@@ -125,12 +128,13 @@ INLINE void multiply(const format f, const part p, const part up, __global const
   const int slot = local_id() / TILE_ROWS % SLOTS, spans = CEIL_DIV(row_blocks(f, COLUMNS), SPAN_BLOCKS(f));
   const int rounds = CEIL_DIV(CEIL_DIV(p.rows, TILE_ROWS) - p.group, TEAMS * p.groups);
   uint words[SPAN_WORDS];
-  __global const uchar *tile = slot < spans ? turn_weights(f, p, up, 0) : 0;
+  __global const uchar *tile = turn_weights(f, p, up, 0);
+  bool busy = slot < spans && has_tile(p, 0);
 
-  if (FETCH_EARLY && tile) fetch_span(f, words, tile, slot);
+  if (FETCH_EARLY && busy) fetch_span(f, words, tile, slot);
   await_previous();
   const float squares = stage(staged, x, norm);
-  if (!FETCH_EARLY && tile) fetch_span(f, words, tile, slot);
+  if (!FETCH_EARLY && busy) fetch_span(f, words, tile, slot);
   float factor = 1.0f;
   if (NORMED) factor = 1.0f / root(group_sum(squares, scratch) / COLUMNS + epsilon);
   else group_barrier();
@@ -141,13 +145,13 @@ INLINE void multiply(const format f, const part p, const part up, __global const
     ROLLED for (int turn = first * MATRICES; turn < (first + count) * MATRICES; turn++) {
       float sum = 0.0f;
       if (turn == rounds * MATRICES - 1) launch_next();
-      ROLLED for (int span = slot; tile;) {
+      ROLLED for (int span = slot; busy;) {
         UNROLLED for (int group = 0; group < SPAN_BLOCKS(f) * BLOCK_GROUPS(f); group++)
           sum = add_group(f, words + group / BLOCK_GROUPS(f) * BLOCK_WORDS(f), group % BLOCK_GROUPS(f),
                           staged + (span * SPAN_BLOCKS(f) * BLOCK_GROUPS(f) + group) * STAGED_WORDS, sum);
         const bool ends_row = (span += SLOTS) >= spans;
-        if (ends_row) tile = turn_weights(f, p, up, turn + 1), span = slot;
-        if (tile) fetch_span(f, words, tile, span);
+        if (ends_row) tile = turn_weights(f, p, up, turn + 1), busy = has_tile(p, turn + 1), span = slot;
+        if (busy) fetch_span(f, words, tile, span);
         if (ends_row) break;
       }
       partial[(turn - first * MATRICES) * GROUP_SIZE + local_id()] = sum;
