@@ -63,7 +63,7 @@ def error_of(response, status=400):
         ("tools", {"tools": [TOOL] * (limits.TOOLS + 1)}),
         ("tool_choice", {"tool_choice": "required"}),
         ("strict", {"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}),
-        ("messages", {"messages": None}),
+        *(("messages", {"messages": given}) for given in (None, HELLO * (limits.MESSAGES + 1))),
         ("message", {"messages": []}),
         ("role", {"messages": [{"role": "king", "content": "a"}]}),
         ("image_url", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
@@ -130,8 +130,15 @@ def test_a_prompt_that_is_too_long_gets_both_counts(server):
     with pytest.raises(openai.BadRequestError, match="150001 tokens and the context holds 256") as caught:
         server.complete("a" * 150_000, stream=True)
     assert caught.value.code == "context_length_exceeded"
-    with pytest.raises(openai.BadRequestError, match=r"at least \d+ tokens and the context holds 256"):
-        server.chat([{"role": "user", "content": "a" * 5_000_000}])
+
+
+@pytest.mark.parametrize(("role", "letter"), [("user", "a"), ("assistant", "a"), ("user", " ")])
+def test_a_text_that_cannot_fit_is_not_even_tokenized(server, role, letter):
+    text, bounded = letter * 1_000_000 + "b", r"at least \d+ tokens and the context holds 256"
+    with pytest.raises(openai.BadRequestError, match=bounded):
+        server.chat([{"role": role, "content": text}])
+    with pytest.raises(openai.BadRequestError, match=bounded):
+        server.complete(text)
 
 
 def test_a_body_that_is_too_large(server):

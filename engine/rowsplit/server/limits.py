@@ -3,6 +3,8 @@
 BODY_BYTES = 8 << 20
 BODY_SILENCE_SECONDS = 30
 NESTING = 64
+MESSAGES = 4096
+"""Some templates, such as Gemma 4's, take time by the square of this."""
 CHOICES = 64
 """`n`, times the number of prompts."""
 STOP_STRINGS = 32

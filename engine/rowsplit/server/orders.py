@@ -4,7 +4,7 @@ Invariant: whatever is wrong with a request is raised here, before a status has 
 part of a request, so it runs on a pool's thread and shares nothing that it changes.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -80,7 +80,7 @@ class OrderDesk:
         echoes: list[str] = []
         for prompt in prompts:
             if isinstance(prompt, str):
-                self._check_may_fit([prompt])
+                self._check_may_fit(len(prompt))
             ids = encode_raw(self.tokenizer, prompt) if isinstance(prompt, str) else prompt
             jobs += self._jobs(ids, parameters, logprobs, constraint)
             shown = "" if not echo else prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt)
@@ -92,15 +92,10 @@ class OrderDesk:
     ) -> tuple[list[int], ReplySpec, set[str]]:
         """A chat's prompt, its reply's spec, and its strict tools. It reads the last of the fields."""
         self._template.check()
-        messages = [_message(message) for message in fields.required("messages", list)]
-        tools, tool_choice = _tools(fields), fields.any("tool_choice")
+        messages, tools, tool_choice = _messages(fields), _tools(fields), fields.any("tool_choice")
         parallel = fields.flag("parallel_tool_calls", True)
         variables = self._effort(fields) | (fields.optional("chat_template_kwargs", dict) or {})
         fields.refuse_rest()
-        # Templates drop some of what the assistant said, so that proves nothing about the length.
-        self._check_may_fit(
-            text for message in messages if message.get("role") != "assistant" for text in _texts(message)
-        )
         ids, spec = prepare_chat(
             self._template,
             messages,
@@ -109,6 +104,7 @@ class OrderDesk:
             parallel_tool_calls=parallel,
             schema=schema,
             variables=variables,
+            check_chars=self._check_may_fit,
         )
         return ids, spec, {tool["function"]["name"] for tool in tools or () if tool["function"].get("strict")}
 
@@ -123,8 +119,7 @@ class OrderDesk:
             fields.refuse("reasoning_effort", f"{effort!r} is not supported by this model; leave it out")
         return {"reasoning_effort": effort}
 
-    def _check_may_fit(self, texts: Iterable[str]) -> None:
-        chars = sum(len(text.strip()) for text in texts)
+    def _check_may_fit(self, chars: int) -> None:
         if chars > _ALWAYS_COUNTED_CHARS and (least := chars // self._longest_token_chars) > self.context:
             raise PromptTooLongError(
                 f"The prompt has at least {least} tokens and the context holds {self.context}; "
@@ -170,6 +165,13 @@ def _prompts(fields: Fields, n: int) -> list[str | list[int]]:
     return prompts
 
 
+def _messages(fields: Fields) -> list[dict[str, Any]]:
+    messages = fields.required("messages", list)
+    if len(messages) > limits.MESSAGES:
+        fields.refuse("messages", f"has {len(messages)} entries and may have {limits.MESSAGES}")
+    return [_message(message) for message in messages]
+
+
 def _message(message: object) -> dict[str, Any]:
     if not isinstance(message, dict):
         raise Refusal('Each of messages must be like {"role": "user", "content": "Hello"}.', "messages")
@@ -184,12 +186,6 @@ def _message(message: object) -> dict[str, Any]:
     if message.get("reasoning_content") is None and isinstance(message.get("reasoning"), str):
         return {**message, "reasoning_content": message["reasoning"]}
     return message
-
-
-def _texts(message: Mapping[str, Any]) -> list[str]:
-    content = message.get("content")
-    parts = content if isinstance(content, list) else [{"text": content}]
-    return [part["text"] for part in parts if isinstance(part, dict) and isinstance(part.get("text"), str)]
 
 
 def _tools(fields: Fields) -> list[Any] | None:

@@ -3,7 +3,7 @@
 Invariant: only the template can write a control token, and a bad template fails chat and nothing else.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from rowsplit.errors import InputError
@@ -90,10 +90,20 @@ class ChatTemplate:
 
         A control token's spelling in a message, a tool or a variable stays text.
         """
-        tokenizer = self.tokenizer
+        return self.encode_pieces(self.pieces(messages, tools, add_generation_prompt, **variables))
+
+    def pieces(
+        self,
+        messages: Objects,
+        tools: Objects | None = None,
+        add_generation_prompt: bool = True,
+        **variables: Any,
+    ) -> list[int | str]:
+        """The quick half of `encode`: the ids of the template's markers, and the plain text between them."""
+        vocabulary = self.tokenizer.vocabulary
         values = [messages, tools, variables]
         try:
-            mask = ControlMask(tokenizer.vocabulary, f"{self.source}{self.tool_source}", values)
+            mask = ControlMask(vocabulary, f"{self.source}{self.tool_source}", values)
             messages, tools, variables = mask.hide(values)
         except RecursionError:
             raise InputError("The messages or tools are nested too deeply; flatten them.") from None
@@ -101,9 +111,14 @@ class ChatTemplate:
             text = self.render(messages, tools, add_generation_prompt, **variables)
         except InputError as error:
             raise InputError(mask.reveal(str(error))) from error
+        pieces = vocabulary.split(text, special=True)
+        return [piece if isinstance(piece, int) else mask.reveal(piece) for piece in pieces]
+
+    def encode_pieces(self, pieces: Iterable[int | str]) -> list[int]:
+        tokenizer = self.tokenizer
         ids: list[int] = []
-        for piece in tokenizer.vocabulary.split(text, special=True):
-            ids += [piece] if isinstance(piece, int) else tokenizer.encode(mask.reveal(piece))
+        for piece in pieces:
+            ids += [piece] if isinstance(piece, int) else tokenizer.encode(piece)
         if tokenizer.add_bos and tokenizer.bos_id is not None:
             # Some templates write BOS and some leave it to the tokenizer.
             start = next((index for index, token in enumerate(ids) if token != tokenizer.bos_id), len(ids))

@@ -4,7 +4,7 @@ Invariant: whatever is wrong with the request's messages or tools is an InputErr
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from rowsplit.errors import InputError
@@ -28,11 +28,13 @@ def prepare_chat(
     parallel_tool_calls: bool = True,
     schema: Schema | None = None,
     variables: Mapping[str, Any] | None = None,
+    check_chars: Callable[[int], None] = lambda chars: None,
 ) -> tuple[list[int], ReplySpec]:
     """The prompt's ids, and the spec for `ReplyParser` and `GrammarCompiler.constraint`.
 
     `messages`, `tools` and `tool_choice` are as an OpenAI client sends them. `schema` is the JSON
     schema that the content must match; JSON mode is `{"type": "object"}`. `variables` go to the template.
+    `check_chars` is told how much text is about to be tokenized, which is the slow part, and may raise.
     """
     variables = variables or {}
     if reserved := [name for name in _RESERVED_VARIABLES if name in variables]:
@@ -57,7 +59,9 @@ def prepare_chat(
     adapted = adapt_messages(messages, family, source)
     if shown and family.name == "generic":
         adapted, shown = describe_tools(adapted, shown), []
-    ids = template.encode(adapted, shown or None, **variables)
+    pieces = template.pieces(adapted, shown or None, **variables)
+    check_chars(sum(len(piece) for piece in pieces if isinstance(piece, str)))
+    ids = template.encode_pieces(pieces)
     return ids, ReplySpec(
         family,
         reasoning=_reasoning_state(family, template.tokenizer.decode(ids[-_TAIL_TOKENS:], special=True)),
