@@ -33,11 +33,15 @@ class Decoder(Builder):
         self.embed = Axis("embed", file.count("embedding_length"))
         self.vocab = Axis("vocab", file.rows("token_embd.weight"))
         self.epsilon = file.number("attention.layer_norm_rms_epsilon", 1e-5)
+        if not file.flag("attention.causal", True, 0):
+            raise file.refuse("attends to later tokens, as embedding models do; use a model that writes text")
         stored = file.count("block_count")
         if stored > MOST_LAYERS:
             raise file.refuse(f"claims {stored} layers, over the limit of {MOST_LAYERS}; download it again")
         # Layers at the end that predict further tokens take no part in the next one.
         self.layer_count = stored - int(file.number("nextn_predict_layers", 0))
+        if self.layer_count < 1:
+            raise file.refuse("has no layers but those that predict further tokens; give the main GGUF file")
         for layer in range(self.layer_count, stored):
             file.skip(f"blk.{layer}.")
         self._drawn = drawn_tokens()

@@ -11,6 +11,9 @@ from rowsplit_partition.graph import Axis, Value
 
 _Rates = np.typing.NDArray[np.float64]
 
+_UNSUPPORTED_KEYS = {"rope.scaling.yarn_log_multiplier": 0.0, "rope.scaling.yarn_ext_factor": 1.0}
+"""Each with the value at which it does nothing."""
+
 
 def local_rotation(file: Checkpoint, head_dim: int, *, halved: bool) -> Rotation:
     """For layers with a sliding window, which have a base of their own and are never stretched."""
@@ -32,10 +35,9 @@ def rotation(file: Checkpoint, head_dim: int, *, halved: bool, whole_ramp: bool 
         magnitude *= file.number("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1.0)))
     elif scaling != "none" and not (scaling == "longrope" and file.has("rope_factors_long.weight")):
         raise file.refuse(f"asks for RoPE scaling of the type {scaling!r}; rowsplit has linear and yarn")
-    if file.get("rope.scaling.yarn_log_multiplier"):
-        raise file.refuse(
-            "sets rope.scaling.yarn_log_multiplier, which rowsplit would ignore; use another model"
-        )
+    for key, neutral in _UNSUPPORTED_KEYS.items():
+        if file.number(key, neutral) != neutral:
+            raise file.refuse(f"sets {key}, which rowsplit would ignore; use another model")
 
     turns = _turns("rope_turns", rates)
     if not file.has("rope_factors_long.weight"):
