@@ -8,6 +8,7 @@ import pytest
 from huggingface_hub import constants
 
 from mock_hub import running_hub
+from rowsplit.models.fetch import fetch_model
 from rowsplit.weights import kept
 from rowsplit.weights.choice import choose, gguf_models
 from rowsplit.weights.header import read_header
@@ -183,11 +184,12 @@ def test_a_hub_that_is_down_is_explained(hub):
         ({"mmproj-F16.gguf": gguf_bytes({"general.architecture": "clip"})}, "vision projector"),
         ({"m.gguf": named("m")[:-1]}, "truncated"),
         ({"m.gguf": b""}, "empty"),
+        ({"m.gguf": gguf_bytes({"general.architecture": "mamba"})}, "'mamba'"),
     ],
 )
 def test_a_repository_of_no_use_is_refused_before_any_download(tmp_path, hub, files, words):
     hub.add("org/odd", files)
-    assert words in refusal(resolve_model, "org/odd")
+    assert words in refusal(fetch_model, "org/odd")
     assert not (tmp_path / "hub").exists()
 
 

@@ -20,13 +20,12 @@ from rowsplit.generate.reply import Reply, encode_raw
 from rowsplit.generate.request import Logits, LogitsRequest, Request
 from rowsplit.generate.sampling import Sampling
 from rowsplit.generate.scheduler import Scheduler
+from rowsplit.models.fetch import fetch_model
 from rowsplit.options import Options
 from rowsplit.session.runner import SessionInfo, open_runner
 from rowsplit.step import Runner
 from rowsplit.text.chat import ChatTemplate
 from rowsplit.text.tokenizer import Tokenizer
-from rowsplit.weights.header import read_header
-from rowsplit.weights.resolve import resolve_model
 
 
 def _shut_down(scheduler: Scheduler, runner: Runner, owner_pid: int) -> None:
@@ -59,7 +58,7 @@ class Engine:
             if name not in names:
                 raise InputError(f"There is no option {name!r}; choose from {', '.join(names)}.")
         checked = Options(**{name: value for name, value in options.items() if value is not None})
-        self._header = read_header(resolve_model(os.fspath(model)))
+        self._header = fetch_model(model)
         self._sampling = Sampling.of_model(self._header.metadata)
         self._template_source = chat_template
         self._pre_tokenizer = pre_tokenizer

@@ -6,6 +6,7 @@ no write, and none of the slow imports, which is why `hub` and `convert` are imp
 
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,17 +43,18 @@ class _Copy(NamedTuple):
     """False for a stand-in, where the hub might have led to other files had it answered."""
 
 
-def resolve_model(model: str | os.PathLike[str]) -> Path:
+def resolve_model(model: str | os.PathLike[str], check: Callable[[Header], object] | None = None) -> Path:
     """The GGUF file, downloaded and converted as needed, of a file, a folder, `org/repo` or `org/repo:QUANT`.
 
-    A GGUF file's content is not looked at; `read_header` checks it.
+    A GGUF file's content is not looked at; `read_header` checks it. `check` is given the header of a model
+    that is about to be downloaded, and may refuse it by raising.
     """
     found = _locate(model)
     if isinstance(found, Path):
         return _converted(found) if found.is_dir() else found
     if path := kept.recall(str(found)):
         return path
-    paths, settled = _download(found)
+    paths, settled = _download(found, check)
     if paths[0].is_dir():
         paths = [_converted(paths[0])]
     if settled:
@@ -154,12 +156,14 @@ def _look_up(name: _HubName) -> "_Copy | Repository":
         raise
 
 
-def _download(name: _HubName) -> _Copy:
+def _download(name: _HubName, check: Callable[[Header], object] | None = None) -> _Copy:
     repo = _look_up(name)
     if isinstance(repo, _Copy):
         return repo
     # Whatever the headers show to be of no use is refused here, before gigabytes are spent on it.
-    _remote_header(repo, name.tag)
+    header = _remote_header(repo, name.tag)
+    if check is not None:
+        check(header)
     if _wants_checkpoint(repo.files, name.tag):
         return _Copy([repo.download(Checkpoint(repo, Path(repo.name)).files())[0].parent])
     return _Copy(repo.download(choice.choose(repo.name, choice.gguf_models(repo.files), name.tag).files))
