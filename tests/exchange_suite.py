@@ -25,7 +25,7 @@ from rowsplit.options import Options
 from rowsplit.session import deployment as deployments
 from rowsplit.session.cluster import Cluster
 from rowsplit.session.deployment import Deployment, Lowered
-from rowsplit.session.hosts import survey_for
+from rowsplit.session.hosts import find_devices
 from rowsplit.session.seats import choose_transport, seat_sessions
 from rowsplit.step import Limits
 from rowsplit.weights.header import map_tensor
@@ -53,7 +53,7 @@ class Rig:
 
     def __init__(self, folder, changes=None, **options):
         self.options = Options(**options)
-        self.seats = seat_sessions(self.options.spec, survey_for(self.options))
+        self.seats = seat_sessions(self.options.spec, find_devices(self.options))
         self.transport = replace(choose_transport(self.seats, self.options.transport), **(changes or {}))
         self._cluster = None
 

@@ -5,25 +5,16 @@ A token passes each group once, in order, apart from a detour for each layer tha
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 
 from rowsplit_partition.graph import Graph, Kind
 from rowsplit_partition.plan import Request
 
 
-@dataclass(frozen=True)
-class PinnedRequest(Request):
-    pinned: frozenset[int] = frozenset()
-    """Layers that go to `refuge` whatever the ratio says."""
-    refuge: tuple[int, ...] = ()
-    """One of the groups."""
-
-
 def assign_layers(graph: Graph, request: Request) -> dict[int, tuple[int, ...]]:
     """The group of each layer, from -1 (what comes before the first) to `graph.layers` (after the last)."""
     groups = [group for group in request.groups if request.active(group)]
-    found = dict.fromkeys(request.pinned, request.refuge) if isinstance(request, PinnedRequest) else {}
+    found = dict.fromkeys(request.pinned, request.refuge)
     layer_bytes = {layer: 0 for layer in range(-1, graph.layers + 1) if layer not in found}
     for node in graph.nodes:
         if node.layer in layer_bytes:

@@ -25,6 +25,10 @@ class Request:
     """One number per rank."""
     mode: Mode = Mode.ROW
     line_bytes: int = LINE_BYTES
+    pinned: frozenset[int] = frozenset()
+    """Layers that go to `refuge` whatever the ratio says."""
+    refuge: tuple[int, ...] = ()
+    """One of the groups."""
 
     def active(self, group: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(rank for rank in group if self.ratio[rank] > 0)

@@ -69,7 +69,7 @@ def test_what_a_gpu_cannot_hold_runs_on_the_cpu_with_the_same_answer(tmp_path, m
         options["memory"] = {"gpu0": usual_figures(gpu).reserve_bytes + whole_bytes - (900 << 10)}
     else:
         gpu = replace(gpu, max_allocation_bytes=400 << 10)
-    monkeypatch.setattr(blueprint, "survey_for", lambda options: Survey((gpu, cpu)))
+    monkeypatch.setattr(blueprint, "find_devices", lambda options: Survey((gpu, cpu)))
     with Engine(path, split="layer", **options) as engine:
         assert [(s.name, s.weight_bytes > 0) for s in engine.sessions] == [("gpu0", True), ("cpu0", True)]
         assert np.array_equal(engine.logits(TOKENS), expected)
@@ -85,7 +85,7 @@ def test_tables_over_the_largest_allocation_are_held_in_bands_with_the_same_bits
     largest = read_header(path).tensors["token_embd.weight"].size_bytes // 3
     found = blueprint.find_devices(Options(**options))
     small = tuple(replace(device, max_allocation_bytes=largest) for device in found.devices)
-    monkeypatch.setattr(blueprint, "survey_for", lambda options: Survey(small))
+    monkeypatch.setattr(blueprint, "find_devices", lambda options: Survey(small))
     with Engine(path, **options) as engine:
         assert engine.sessions[0].allocated_bytes == whole.allocated_bytes
         assert np.array_equal(engine.logits(TOKENS), expected)

@@ -15,7 +15,7 @@ from rowsplit.harness.cases import all_cases, variants
 from rowsplit.harness.check import check_cases
 from rowsplit.ops.table import OPS
 from rowsplit.options import Options
-from rowsplit.session.blueprint import find_devices
+from rowsplit.session.hosts import find_devices
 from rowsplit.weights.formats import FORMATS
 from rowsplit_partition.chunks import Range
 from rowsplit_partition.planner import make_plan, with_transfers

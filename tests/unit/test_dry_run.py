@@ -224,7 +224,7 @@ def test_an_op_without_a_kernel_goes_to_the_cpu_even_if_unnamed(model, rig, monk
 
 def test_the_refusal_says_which_sessions_were_left_out(model, monkeypatch):
     found = Survey(tuple(read_rig("desktop").devices.values()))
-    monkeypatch.setattr(blueprint, "survey_for", lambda options: found)
+    monkeypatch.setattr(blueprint, "find_devices", lambda options: found)
     options = Options("gpu0/2", memory="4G")
     assert len(blueprint.design(model, options).arrangement.seats) == 2
     message = refusal(blueprint.design, model, options, None, ["gpu0.1"])

@@ -13,6 +13,7 @@ from rowsplit.generate.bench import Result, Workload, measure
 from rowsplit.options import Options
 from rowsplit.session.runner import LoadedModel, open_runner
 from rowsplit.weights.header import read_header
+from rowsplit.weights.notices import say
 from rowsplit.weights.resolve import resolve_model
 
 _LARGEST_PAGE_TOKENS = 256
@@ -34,15 +35,11 @@ def bench(
     """Time prefill and decode, in tokens per second."""
     workload = Workload(prompt, generate, depth, stream_count, repeats)
     header = read_header(resolve_model(model))
-    with closing(open_runner(header, _sized(options, workload), _note)) as runner:
-        _note(runner.describe())
-        result = measure(runner, workload, _note if sys.stderr.isatty() else None)
+    with closing(open_runner(header, _sized(options, workload), say)) as runner:
+        say(runner.describe())
+        result = measure(runner, workload, say if sys.stderr.isatty() else None)
         report = {"model": model, **_report(runner, workload, result)}
     print(json.dumps(report) if as_json else _as_text(report))
-
-
-def _note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 def _sized(options: Options, workload: Workload) -> Options:

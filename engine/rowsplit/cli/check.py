@@ -15,6 +15,7 @@ from rowsplit.options import Options
 from rowsplit.session.blueprint import design
 from rowsplit.session.refuge import layers_text
 from rowsplit.weights.header import read_header
+from rowsplit.weights.notices import say
 from rowsplit.weights.resolve import resolve_model
 
 
@@ -27,12 +28,12 @@ def check(
 ) -> None:
     """Run a model on its split against the reference, and name the first layer, op and device that differ."""
     built = build_model(read_header(resolve_model(model)), options.kv_type)
-    blueprint, layers = design(built, options, _note), built.graph.layers
-    _note(f"checking {blueprint.arrangement.spec}")
+    blueprint, layers = design(built, options, say), built.graph.layers
+    say(f"checking {blueprint.arrangement.spec}")
     seen: list[Comparison] = []
-    for comparison in compare_model(built, blueprint, options, _note):
+    for comparison in compare_model(built, blueprint, options, say):
         if seen and comparison.layer != seen[-1].layer and sys.stderr.isatty():
-            _note(f"checked {layers_text([seen[-1].layer], layers)}")
+            say(f"checked {layers_text([seen[-1].layer], layers)}")
         seen.append(comparison)
         if comparison.differs:
             break
@@ -45,10 +46,6 @@ def check(
         print(_verdict(worst, len(seen), layers))
     if worst.differs:
         raise typer.Exit(1)
-
-
-def _note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 def _verdict(worst: Comparison, compared: int, layers: int) -> str:

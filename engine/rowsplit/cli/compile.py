@@ -19,7 +19,8 @@ from rowsplit.harness.representatives import representatives
 from rowsplit.models.table import build_model
 from rowsplit.options import Options
 from rowsplit.program import Kernel
-from rowsplit.session.blueprint import arrange, draft
+from rowsplit.session.arrangement import arrange
+from rowsplit.session.blueprint import draft
 from rowsplit.spec import kind_of
 from rowsplit.weights.resolve import resolve_header
 

@@ -1,7 +1,6 @@
 """`rowsplit devices`: what can be named in `--devices`, and why anything else cannot."""
 
 import json
-import sys
 from itertools import combinations
 from pathlib import Path
 from typing import Annotated
@@ -16,6 +15,7 @@ from rowsplit.planning.rig import Rig, rig_text
 from rowsplit.planning.rooms import size_text
 from rowsplit.session.gauge import Meter
 from rowsplit.session.seats import seat_sessions
+from rowsplit.weights.notices import say
 
 _MEASURED_TYPE = "Q4_K"
 
@@ -68,7 +68,7 @@ def devices(
 def _measured(found: Survey, options: Options, *, afresh: bool) -> Rig:
     if not found.devices:
         raise InputError(" ".join(("This machine has no usable device to measure.", *found.problems)))
-    meter = Meter(options, _MEASURED_TYPE, lambda note: print(note, file=sys.stderr))
+    meter = Meter(options, _MEASURED_TYPE, say)
     if afresh:
         meter.forget()
     seats = seat_sessions((tuple(device.name for device in found.devices),), found)

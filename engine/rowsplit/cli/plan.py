@@ -15,11 +15,12 @@ from rowsplit.options import Options
 from rowsplit.planning.rig import read_rig
 from rowsplit.planning.rooms import size_text
 from rowsplit.planning.work import PREFILL_TOKENS, Workload
-from rowsplit.session.blueprint import find_devices
 from rowsplit.session.choice import choose
 from rowsplit.session.gauge import Gauge, Meter, RigGauge
+from rowsplit.session.hosts import find_devices
 from rowsplit.session.refuge import layers_text
 from rowsplit.session.report import make_report
+from rowsplit.weights.notices import say
 from rowsplit.weights.resolve import resolve_header
 
 _BAR_CELLS = 40
@@ -68,9 +69,7 @@ def dry_run(
     gauge: Gauge
     if rig is None:
         found = find_devices(options)
-        gauge = Meter(
-            options, workload.main_type, lambda note: print(note, file=sys.stderr), measuring=measuring
-        )
+        gauge = Meter(options, workload.main_type, say, measuring=measuring)
     else:
         described = read_rig(rig)
         found = Survey(tuple(described.devices.values()), (f"The rig {rig} stands for this machine.",))

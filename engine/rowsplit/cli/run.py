@@ -1,6 +1,5 @@
 """`rowsplit run`: one reply, or a chat. Replies alone go to stdout, and all else to stderr."""
 
-import codecs
 import io
 import os
 import re
@@ -11,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from importlib import import_module
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from rowsplit.cli.shared import StreamsFlag, shared_options
+from rowsplit.cli.text_input import ChatTemplateFlag, PreTokenizerFlag, read_text
 from rowsplit.errors import InputError
 from rowsplit.generate.reply import Reply, encode_raw
 from rowsplit.generate.request import Finished, Request, check_prompt_length
@@ -29,6 +28,7 @@ from rowsplit.text.replies.families import THINK
 from rowsplit.text.stream import StopMatcher
 from rowsplit.text.tokenizer import Tokenizer
 from rowsplit.weights.header import read_header
+from rowsplit.weights.notices import say
 from rowsplit.weights.resolve import resolve_model
 
 _SAMPLING = "Sampling (the model's own values by default)"
@@ -58,13 +58,8 @@ def run(
     ] = None,
     stop: Annotated[list[str] | None, Option("--stop", help="End at this text; may be repeated.")] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end of the reply.")] = False,
-    chat_template: Annotated[
-        str | None,
-        Option("--chat-template", "--chat-template-file", metavar="FILE", help="Use this Jinja template."),
-    ] = None,
-    pre_tokenizer: Annotated[
-        str | None, Option("--pre-tokenizer", metavar="NAME", help="Use this pre-tokenizer.")
-    ] = None,
+    chat_template: ChatTemplateFlag = None,
+    pre_tokenizer: PreTokenizerFlag = None,
     temperature: Annotated[
         float | None, _sampling_flag("--temp", "--temperature", text="0 is greedy.")
     ] = None,
@@ -132,7 +127,7 @@ def run(
             # A bad prompt or template cuts the load short, where raising can unwind it.
             if loading.done() and threading.current_thread() is threading.main_thread():
                 loading.result()
-            _note(message)
+            say(message)
 
         runner = open_runner(header, options, progress)
         with closing(runner), closing(Scheduler(runner)) as scheduler, suppress(_ReaderLeft):
@@ -148,7 +143,7 @@ def run(
                 return Reply(scheduler, template, request, continuation=raw, stop=stop or ())
 
             reply = None if text is None else start(ids)
-            _note(runner.describe())
+            say(runner.describe())
             if isinstance(sys.stdout, io.TextIOWrapper):
                 sys.stdout.reconfigure(errors="replace")
             if reply is None:
@@ -177,22 +172,6 @@ def _prompt_text(prompt: str | None, file: str | None) -> str | None:
     return read_text(file).removesuffix("\n")
 
 
-def read_text(name: str) -> str:
-    """A file's text, the same whichever byte order mark and line ends its editor wrote."""
-    try:
-        data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
-    except OSError as error:
-        raise InputError(f"{name} cannot be read ({error.strerror}); give the path of a text file.") from None
-    except UnicodeDecodeError as error:
-        raise InputError(f"{name} is not UTF-8 text at byte {error.start}; save it as UTF-8.") from None
-
-
-def _note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
-
-
 def _write(text: str) -> None:
     try:
         sys.stdout.write(text)
@@ -215,8 +194,8 @@ def _show(reply: Reply, shown: list[str]) -> None:
             _write("\n")
     if reply.finished is not None:
         if reply.finished.reason == "context":
-            _note("The reply was cut short because the context is full; raise --context.")
-        _note(_speed(reply.finished))
+            say("The reply was cut short because the context is full; raise --context.")
+        say(_speed(reply.finished))
 
 
 def _speed(end: Finished) -> str:
@@ -243,7 +222,7 @@ class _Chat:
     def hold(self) -> None:
         at_terminal = sys.stdin.isatty()
         if at_terminal:
-            _note("Ctrl-C stops a reply, /clear starts again, and Ctrl-D or /exit leaves.")
+            say("Ctrl-C stops a reply, /clear starts again, and Ctrl-D or /exit leaves.")
         messages = list(self.opening)
         while (line := _read_line()) not in (None, "/exit"):
             if line == "/clear":
@@ -257,7 +236,7 @@ class _Chat:
                     if not at_terminal:
                         raise
                     if isinstance(error, InputError):
-                        _note(f"{error} /clear starts again.")
+                        say(f"{error} /clear starts again.")
                         continue
                 # Templates leave an earlier turn's reasoning out.
                 messages = [*asked, _turn("assistant", "".join(shown).rpartition(THINK[1])[2])]

@@ -8,8 +8,8 @@ from typing import Annotated
 
 from typer import Option
 
-from rowsplit.cli.run import read_text
 from rowsplit.cli.shared import StreamsFlag, shared_options
+from rowsplit.cli.text_input import ChatTemplateFlag, PreTokenizerFlag, read_text
 from rowsplit.errors import InputError
 from rowsplit.generate.sampling import Sampling
 from rowsplit.options import Options
@@ -36,13 +36,8 @@ def serve(
     max_queue: Annotated[
         int, Option("--max-queue", min=1, help="Requests that may wait; more get a 429.")
     ] = 256,
-    chat_template: Annotated[
-        str | None,
-        Option("--chat-template", "--chat-template-file", metavar="FILE", help="Use this Jinja template."),
-    ] = None,
-    pre_tokenizer: Annotated[
-        str | None, Option("--pre-tokenizer", metavar="NAME", help="Use this pre-tokenizer.")
-    ] = None,
+    chat_template: ChatTemplateFlag = None,
+    pre_tokenizer: PreTokenizerFlag = None,
     *,
     options: Options,
 ) -> None:

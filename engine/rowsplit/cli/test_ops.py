@@ -18,7 +18,7 @@ from rowsplit.harness.perf import Speed, time_cases
 from rowsplit.harness.support import support_table
 from rowsplit.ops.common.case import Case
 from rowsplit.options import Options
-from rowsplit.session.blueprint import find_devices
+from rowsplit.session.hosts import find_devices
 from rowsplit.session.seats import seat_sessions
 
 MODES = ("test", "perf", "support")

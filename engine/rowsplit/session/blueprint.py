@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 
-from rowsplit.drivers.discovery import Survey
 from rowsplit.errors import InputError
 from rowsplit.lower.programs import Lowering
 from rowsplit.models.table import Model
@@ -16,12 +15,12 @@ from rowsplit.session.choice import choose
 from rowsplit.session.deployment import Lowered
 from rowsplit.session.fitting import Fitting
 from rowsplit.session.gauge import Meter
-from rowsplit.session.hosts import survey_for
+from rowsplit.session.hosts import find_devices
 from rowsplit.step import Limits
 from rowsplit_partition.plan import Plan
 from rowsplit_partition.verifier import verify
 
-__all__ = ["Blueprint", "Options", "arrange", "design", "draft", "find_devices"]
+__all__ = ["Blueprint", "arrange", "design", "draft", "find_devices"]
 
 
 @dataclass(frozen=True)
@@ -35,11 +34,6 @@ class Blueprint:
         devices = [seat.device for seat in self.arrangement.seats]
         lowering = Lowering(self.plan, devices, self.limits, self.arrangement.transport)
         return Lowered([lowering.program(rank) for rank in range(len(devices))], devices, lowering.fences)
-
-
-def find_devices(options: Options) -> Survey:
-    """Only the kinds of device that the options could use."""
-    return survey_for(options)
 
 
 def design(

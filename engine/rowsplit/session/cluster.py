@@ -63,11 +63,11 @@ class Cluster:
         seats: Sequence[Seat],
         cache: Path,
         on_progress: Callable[[str, float], None] | None = None,
-        on_fault: Callable[[DeviceError], None] | None = None,
         options: Options | None = None,
     ) -> None:
-        """Both callbacks run on the cluster's own threads. Only a cluster that uses MPI needs `options`."""
-        self.seats, self._on_progress, self.on_fault = seats, on_progress, on_fault
+        """Callbacks run on the cluster's own threads. Only a cluster that uses MPI needs `options`."""
+        self.seats, self._on_progress = seats, on_progress
+        self.on_fault: Callable[[DeviceError], None] | None = None
         self._open: dict[int, _Open] = {}
         self._meetings: dict[tuple[int, ...], dict[int, Any]] = {}
         self._gave_up: dict[int, tuple[int | None, str]] = {}

@@ -16,7 +16,7 @@ _SURVEY_SECONDS = 300.0
 """Longer than a host's own probes may take."""
 
 
-def survey_for(options: Options) -> Survey:
+def find_devices(options: Options) -> Survey:
     """A device of another host is named with its prefix, like `a:gpu0`. One that fails is a problem."""
     kinds: dict[str, set[str]] = {}
     for name in (name for group in options.spec or [("cpu", "gpu")] for name in group):

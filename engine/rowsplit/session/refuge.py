@@ -11,7 +11,6 @@ from rowsplit.options import Options
 from rowsplit.session.arrangement import Arrangement
 from rowsplit.session.fitting import Fitting
 from rowsplit.session.seats import Seat, choose_transport, seat_sessions
-from rowsplit_partition.layers import PinnedRequest
 
 _NO_SHARE = 1e-9
 """Of the ratio's sum: enough to take part, and too little to be given a layer."""
@@ -82,7 +81,7 @@ def _pinned(
     return replace(
         arrangement,
         seats=seats,
-        request=PinnedRequest(groups, tuple(ratio), request.mode, request.line_bytes, layers, (rank,)),
+        request=replace(request, groups=groups, ratio=tuple(ratio), pinned=layers, refuge=(rank,)),
         transport=choose_transport(seats, options.transport),
         notes=tuple(dict.fromkeys((*arrangement.notes, *notes))),
     )
