@@ -98,7 +98,7 @@ def test_a_model_may_reason_first_unless_the_prompt_closed_it(vocabulary):
     for token in tokenizer.encode("<think>\nSo <b> é\n</think>\n\n{}", special=True):
         assert token in allowed_ids(constraint)
         constraint.accept(token)
-    assert constraint.finished
+    assert set(allowed_ids(constraint)) == tokenizer.end_ids
 
 
 def test_json_mode_ends_with_the_object():
@@ -108,9 +108,8 @@ def test_json_mode_ends_with_the_object():
         allowed = allowed_ids(constraint)
         assert token in allowed
         assert not any(map(PLAIN.is_control, allowed))
-        assert not constraint.finished
+        assert PLAIN.end_ids.isdisjoint(allowed)
         constraint.accept(token)
-    assert constraint.finished
     assert set(allowed_ids(constraint)) == PLAIN.end_ids
 
 

@@ -49,7 +49,7 @@ def test_only_the_start_of_a_stop_string_is_held():
         "",
         "",
     ]
-    assert (matcher.matched, matcher.flush()) == ("END", "")
+    assert (matcher.stopped, matcher.flush()) == (True, "")
 
 
 @settings(max_examples=300, derandomize=True, deadline=None)

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from rowsplit.server.refusals import Refusal
 from rowsplit.text.grammar import Constraint, GrammarCompiler
 from rowsplit.text.replies import ReplySpec
-from rowsplit.text.vocabulary import Kind, Vocabulary
+from rowsplit.text.vocabulary import Vocabulary
+from rowsplit.weights.token_kinds import Kind
 
 
 @dataclass

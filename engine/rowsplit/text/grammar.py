@@ -15,7 +15,7 @@ from rowsplit.text.lark import json_rule, reply_grammar
 from rowsplit.text.replies.families import MARKERS
 from rowsplit.text.replies.spec import ReplySpec, Schema
 from rowsplit.text.tokenizer import Tokenizer
-from rowsplit.text.vocabulary import Kind
+from rowsplit.weights.token_kinds import Kind
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -40,11 +40,6 @@ class Constraint:
         """Move past `token`, which the last mask allowed. End tokens may be passed too."""
         self._matcher.consume_token(token)
         self._check()
-
-    @property
-    def finished(self) -> bool:
-        """Whether the reply is whole and nothing can follow. The mask then allows only end tokens."""
-        return self._matcher.is_stopped()
 
     def copy(self) -> "Constraint":
         """An independent constraint at the same place, for another choice of the same request."""

@@ -13,7 +13,8 @@ import regex
 from rowsplit.errors import InputError
 from rowsplit.text.merging import merge
 from rowsplit.text.pretokenizers import PreTokenizer, find_pre_tokenizer
-from rowsplit.text.vocabulary import Kind, Vocabulary, read_numbers, read_strings
+from rowsplit.text.vocabulary import Vocabulary, read_numbers, read_strings
+from rowsplit.weights.token_kinds import Kind
 
 _SPACE_MARK = "▁"
 

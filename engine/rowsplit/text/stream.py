@@ -51,12 +51,7 @@ class StopMatcher:
         if not all(isinstance(stop, str) and stop for stop in self._stops):
             raise InputError("Each stop string must be a string of at least one character.")
         self._held = ""
-        self.matched: str | None = None
-        """The stop string that ended the text, once one has."""
-
-    @property
-    def stopped(self) -> bool:
-        return self.matched is not None
+        self.stopped = False
 
     def push(self, text: str) -> str:
         """The text that is now safe to show. Neither a stop string nor anything after it ever is."""
@@ -64,10 +59,10 @@ class StopMatcher:
             return ""
         text = self._held + text
         # The one that ends first wins, as it would if the text came a character at a time.
-        hits = [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
+        hits = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if hits:
-            _, start, self.matched = min(hits)
-            self._held = ""
+            _, start = min(hits)
+            self.stopped, self._held = True, ""
             return text[:start]
         start = unfinished_start(text, self._stops)
         self._held = text[start:]

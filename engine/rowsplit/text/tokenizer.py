@@ -12,8 +12,9 @@ from typing import Any, Self
 
 from rowsplit.errors import InputError
 from rowsplit.text.schemes import read_scheme
-from rowsplit.text.vocabulary import Kind, Vocabulary
+from rowsplit.text.vocabulary import Vocabulary
 from rowsplit.weights.header import Header, read_header
+from rowsplit.weights.token_kinds import Kind
 
 _CACHED_WORDS = 1 << 16
 _CACHED_WORD_CHARS = 48

@@ -4,24 +4,12 @@ Invariant: every id held here is inside the vocabulary, and a control token is f
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from enum import IntEnum
 from typing import Any
 
 import numpy as np
 
 from rowsplit.errors import InputError
-
-
-class Kind(IntEnum):
-    """The values of `tokenizer.ggml.token_type`."""
-
-    NORMAL = 1
-    UNKNOWN = 2
-    CONTROL = 3
-    USER_DEFINED = 4
-    UNUSED = 5
-    BYTE = 6
-
+from rowsplit.weights.token_kinds import Kind
 
 # A file names one end token or two, and models use more: the rest are known only by their spelling.
 _END_SPELLINGS = (

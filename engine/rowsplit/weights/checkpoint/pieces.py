@@ -7,22 +7,11 @@ import re
 import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
 from rowsplit.errors import InputError
-
-
-class Kind(IntEnum):
-    """GGUF took these numbers from SentencePiece."""
-
-    NORMAL = 1
-    UNKNOWN = 2
-    CONTROL = 3
-    USER_DEFINED = 4
-    UNUSED = 5
-    BYTE = 6
+from rowsplit.weights.token_kinds import Kind
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from rowsplit.errors import InputError
 from rowsplit.weights import refusals
 from rowsplit.weights.checkpoint import pieces
 from rowsplit.weights.checkpoint.folder import Checkpoint
-from rowsplit.weights.checkpoint.pieces import Kind, Piece, Vocabulary
+from rowsplit.weights.checkpoint.pieces import Piece, Vocabulary
+from rowsplit.weights.token_kinds import Kind
 
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
