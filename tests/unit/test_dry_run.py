@@ -140,6 +140,19 @@ def test_auto_goes_by_the_link_and_matches_the_best_named_mode(
     assert report["predicted"]["decode"] > 0.9 * max(each["decode"] for each in named)
 
 
+def test_the_note_on_a_device_left_out_is_about_adding_it_and_explains_a_gain(model, rig):
+    def note(latency_us):
+        link = {"between": "gpu[0-1]", "latency_us": latency_us, "bandwidth_gb_s": 100}
+        (text,) = dry_run(model, Options(), rig(card("gpu[0-1]"), link=link))["notes"]
+        alone, together = map(float, re.findall(r"\d+\.\d", text))
+        return together / alone, "too small a gain for tensor mode" in text
+
+    gain, explained = note(25)
+    assert gain > 1 and explained
+    gain, explained = note(200)
+    assert gain < 0.95 and not explained
+
+
 def test_unlike_cards_share_by_speed_until_one_is_full(model, rig):
     shares = [
         dry_run(model, Options(split="row"), rig(card(memory=memory), card("gpu1", bandwidth_gb_s=250)))

@@ -51,6 +51,12 @@ class _Shape:
     def seats(self) -> list[Seat]:
         return [seat for group in self.groups for seat in group]
 
+    @property
+    def handicap(self) -> float:
+        """What its time is multiplied by when shapes are ranked."""
+        devices = len({seat.device.name for seat in self.seats})
+        return DEVICE_GAIN**devices * (TENSOR_GAIN if self.mode is Mode.TENSOR else 1)
+
 
 def choose(
     model: Model,
@@ -229,19 +235,14 @@ class _Chooser:
 
     def _ranked(self, shapes: Sequence[_Shape], link: _Links) -> Iterator[_Shape]:
         """Best first. A shape is planned only once its lower bound is the best that is left."""
-
-        def handicap(shape: _Shape) -> float:
-            devices = len({seat.device.name for seat in shape.seats})
-            return DEVICE_GAIN**devices * (TENSOR_GAIN if shape.mode is Mode.TENSOR else 1)
-
-        heap = [(handicap(shape) * self._bound(shape), at, False) for at, shape in enumerate(shapes)]
+        heap = [(shape.handicap * self._bound(shape), at, False) for at, shape in enumerate(shapes)]
         heapify(heap)
         while heap:
             _, at, is_exact = heappop(heap)
             if is_exact:
                 yield shapes[at]
             else:
-                heappush(heap, (handicap(shapes[at]) * self._estimate(shapes[at], link), at, True))
+                heappush(heap, (shapes[at].handicap * self._estimate(shapes[at], link), at, True))
 
     def _bound(self, shape: _Shape) -> float:
         groups = [[self._gauge.figures(seat).speed for seat in group] for group in shape.groups]
@@ -308,12 +309,20 @@ class _Chooser:
 
     def _why_left_out(self, unused: Sequence[str], shape: _Shape, roomy: Sequence[_Shape]) -> str:
         lead = f"{', '.join(unused)} {'is' if len(unused) == 1 else 'are'} left out"
-        others = [other for other in roomy if any(seat.device.name in unused for seat in other.seats)]
+        # A rival adds to what was chosen; one that only swaps a card for its twin would explain nothing.
+        others = [other for other in roomy if len({seat.device.name in unused for seat in other.seats}) == 2]
         rival = next(self._ranked(others, self._gauge.link), None)
         if rival is None:
             return f"{lead}: no split with {'it' if len(unused) == 1 else 'them'} is faster and fits"
         chosen, other = (1 / self._estimate(each, self._gauge.link) for each in (shape, rival))
-        return f"{lead}: decode is predicted at {chosen:,.1f} tokens/s without, and {other:,.1f} with"
+        why = f"{lead}: decode is predicted at {chosen:,.1f} tokens/s without, and {other:,.1f} with"
+        if other <= chosen:
+            return why
+        if other / rival.handicap > chosen / shape.handicap:
+            return f"{why}, but that split does not fit"
+        if rival.mode is Mode.TENSOR and shape.mode is not Mode.TENSOR:
+            return f"{why}, too small a gain for tensor mode, which gives up one device's bits"
+        return f"{why}, too small a gain for more devices"
 
 
 def _names(seats: Sequence[Seat]) -> list[str]:
