@@ -72,8 +72,8 @@ class Options:
         spec, shares = self.spec, self.shares
         if spec is not None and shares is not None and len(shares) != sum(map(len, spec)):
             raise InputError(
-                f"--ratio has {len(shares)} numbers, and --devices {self.devices} makes "
-                f"{sum(map(len, spec))} sessions; give one number for each."
+                f"--ratio has {counted(len(shares), 'number')}, and --devices {self.devices} makes "
+                f"{counted(sum(map(len, spec)), 'session')}; give one number for each."
             )
         _ = self.memory_caps, self.launcher_arguments
 
@@ -140,6 +140,10 @@ def size_bytes(size: object) -> int:
     if not isinstance(size, Real) or not 1 <= float(size) < math.inf:
         raise InputError(f"--memory has {size!r:.40}; it takes sizes like 8G,4G or gpu0=3G.")
     return int(float(size))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _flag(name: str) -> str:

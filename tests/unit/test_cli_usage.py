@@ -1,6 +1,8 @@
+import errno
 import json
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +11,8 @@ from rowsplit import InputError, Tokenizer
 from rowsplit.cli.main import main
 from rowsplit.drivers.discovery import Survey
 from rowsplit.options import Options
-from rowsplit.session.seats import seat_sessions
+from rowsplit.planning.rig import read_rig
+from rowsplit.session.seats import Seat, seat_sessions
 from tiny_model import write_model
 
 
@@ -47,6 +50,21 @@ def test_help_and_version(rowsplit):
     assert rowsplit("--version") == (0, f"rowsplit {version('rowsplit')}\n", "")
     status, out, _ = rowsplit("run", "-h")
     assert status == 0 and "Reply to a prompt" in out
+    assert "--chat-template-file" in out.partition("Devices and memory:")[0]
+    assert "auto|row|tensor|layer" in out.partition("Devices and memory:")[2]
+
+
+def test_a_failure_of_the_system_is_one_line_and_status_1(rowsplit, monkeypatch):
+    def survey(driver):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr("rowsplit.cli.devices.survey", survey)
+    assert rowsplit("devices") == (1, "", "rowsplit: [Errno 24] Too many open files\n")
+
+
+def test_support_mode_takes_no_variant(rowsplit):
+    status, _, err = rowsplit("test-ops", "--mode", "support", "--variant", "portable")
+    assert status == 2 and "drop --variant" in err
 
 
 def test_a_missing_gpu_says_nothing_of_the_cpu_that_was_not_looked_for():
@@ -78,3 +96,9 @@ def test_a_context_beyond_the_models_own_gets_a_note(rowsplit, tmp_path):
 def test_a_file_is_no_kernel_cache():
     with pytest.raises(InputError, match="is a file; name a folder"):
         Options(kernel_cache=__file__)
+
+
+def test_pocl_is_given_only_a_cache_that_can_be_made(tmp_path):
+    seat = Seat("cpu0", read_rig("desktop").devices["cpu0"], 0)
+    assert seat.environment(tmp_path / "new")["POCL_CACHE_DIR"] == str(tmp_path / "new" / "pocl")
+    assert "POCL_CACHE_DIR" not in seat.environment(Path("/proc/absent"))

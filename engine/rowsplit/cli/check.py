@@ -26,7 +26,9 @@ def check(
     *,
     options: Options,
 ) -> None:
-    """Run a model on its split against the reference, and name the first layer, op and device that differ."""
+    """Check a split model against the reference. It names the first layer, op and device that differ."""
+    if options.trace is not None:
+        say("--trace is ignored: only run, serve and bench write a trace")
     built = build_model(read_header(resolve_model(model)), options.kv_type)
     blueprint, layers = design(built, options, say), built.graph.layers
     say(f"checking {blueprint.arrangement.spec}")

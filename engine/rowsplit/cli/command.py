@@ -1,4 +1,4 @@
-"""A command that refuses what it cannot parse as it does all bad input: with an InputError."""
+"""How every command parses and shows its flags. What it cannot parse is bad input: an InputError."""
 
 import re
 from typing import Any
@@ -30,6 +30,18 @@ class Command(TyperCommand):
         except _UsageError as error:
             cause = " ".join(error.format_message().split()).rstrip(".")
             raise InputError(f"{cause}; see `{ctx.command_path} --help`.") from None
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """Under the headings of their `rich_help_panel`, which plain help would ignore."""
+        sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                usual = "Arguments" if parameter.param_type_name == "argument" else "Options"
+                sections.setdefault(getattr(parameter, "rich_help_panel", None) or usual, []).append(record)
+        for heading, records in sections.items():
+            if records:
+                with formatter.section(heading):
+                    formatter.write_dl(records)
 
     def _refuse_foreign_flags(self, ctx: Any, args: list[str]) -> None:
         """The parser would read llama.cpp's `-fa` as `-f a`, and its `-hf` as a call for help."""

@@ -33,6 +33,7 @@ def build_app(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
+        rich_markup_mode=None,  # Rich's tables cut long flags short at 80 columns.
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_root)
@@ -45,7 +46,7 @@ def build_app(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
 def main() -> None:
     try:
         build_app(tuple(name for name in sys.argv[1:2] if name in COMMANDS) or COMMANDS)(prog_name="rowsplit")
-    except RowsplitError as error:
+    except (RowsplitError, OSError) as error:  # The latter: a full disk, too many open files.
         print(f"rowsplit: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except KeyboardInterrupt:

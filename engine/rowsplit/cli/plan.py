@@ -49,7 +49,7 @@ def plan(
     *,
     options: Options,
 ) -> None:
-    """Show how a model would be split, whether it fits and how fast it would be. No weight is read."""
+    """Show the split, whether it fits, and its speed. No weight is read."""
     options = replace(options, streams=streams)
     built = build_model(resolve_header(model), options.kv_type)
     report = {"model": model, **dry_run(built, options, rig, measuring=not no_measure, tensors=verbose)}

@@ -40,6 +40,8 @@ def test_ops(
     mode = mode.lower()
     if mode not in MODES:
         raise InputError(f"--mode is {mode!r}; it takes {', '.join(MODES)}.")
+    if mode == "support" and variant is not None:
+        raise InputError("--mode support lists each device's best variant; drop --variant.")
     cases = [case for case in all_cases() if case.large == (large or mode == "perf")]
     cases = _only(cases, "--op", op, [case.op for case in cases])
     cases = _only(cases, "--type", type_name, [case.type_name for case in cases])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from rowsplit.drivers.discovery import Survey
 from rowsplit.errors import InputError
 from rowsplit.lower.exchanges import Transport
-from rowsplit.options import Options
+from rowsplit.options import Options, counted
 from rowsplit.session.seats import Seat, choose_transport, seat_sessions
 from rowsplit.spec import Spec
 from rowsplit_partition.plan import Mode, Request
@@ -43,7 +43,8 @@ def arrange(options: Options, found: Survey, without: Collection[str] = ()) -> A
     shares = options.shares or [float(seat.device.units if alike else 1) for seat in seats]
     if len(shares) != len(seats):
         raise InputError(
-            f"--ratio has {len(shares)} numbers for {_listed(seats)}; name a session for each with --devices."
+            f"--ratio has {counted(len(shares), 'number')} for {_listed(seats)}; "
+            "name a session for each with --devices."
         )
     group_numbers = [number for number, group in enumerate(spec) for _ in group]
     kept = [rank for rank, seat in enumerate(seats) if seat.name not in without]

@@ -1,8 +1,9 @@
 """Turns a device spec into sessions: each one's slice of a device, its worker, and their transport."""
 
-import os
+import tempfile
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -36,17 +37,15 @@ class Seat:
             # Queues that share a hardware channel would block each other at a fence, as would a lazy load.
             return {"CUDA_DEVICE_MAX_CONNECTIONS": "32", "CUDA_MODULE_LOADING": "EAGER"}
         found = dict.fromkeys(("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"), str(self.device.units))
-        if _is_writable(cache):
+        # PoCL offers no device if it cannot make its folder, so it then keeps its own.
+        with suppress(OSError):
+            cache.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=cache).close()
             found["POCL_CACHE_DIR"] = str(cache / "pocl")
         if self.device.units == 1 and "clang" in self.device.features and self.device.address[1] == 0:
             # One core needs no pool of threads, and a launch in the caller's own costs a tenth as much.
             found["POCL_DEVICES"] = "basic"
         return found
-
-
-def _is_writable(folder: Path) -> bool:
-    nearest = next(path for path in (folder, *folder.parents) if path.exists())
-    return nearest.is_dir() and os.access(nearest, os.W_OK)
 
 
 def seat_sessions(spec: Spec, found: Survey) -> list[Seat]:
