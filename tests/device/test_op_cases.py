@@ -160,3 +160,9 @@ def test_support_mode_has_a_kernel_for_every_op(run_command, target):
     results = json.loads(output)["results"]
     assert status == 0 and {result["op"] for result in results} == set(OPS)
     assert [result for result in results if not result["kernels"][target.device]] == []
+
+
+def test_support_mode_lists_the_variant_that_is_named(run_command, device):
+    last = list(variants(device))[-1]
+    status, output = run_command("--mode", "support", "--op", "glu", "--variant", last)
+    assert status == 0 and f"{device.name} ({last})" in output

@@ -62,11 +62,6 @@ def test_a_failure_of_the_system_is_one_line_and_status_1(rowsplit, monkeypatch)
     assert rowsplit("devices") == (1, "", "rowsplit: [Errno 24] Too many open files\n")
 
 
-def test_support_mode_takes_no_variant(rowsplit):
-    status, _, err = rowsplit("test-ops", "--mode", "support", "--variant", "portable")
-    assert status == 2 and "drop --variant" in err
-
-
 def test_a_missing_gpu_says_nothing_of_the_cpu_that_was_not_looked_for():
     with pytest.raises(InputError, match="no device gpu0: this machine has no usable GPU"):
         seat_sessions((("gpu0",),), Survey(()))

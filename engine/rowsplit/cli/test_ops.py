@@ -27,7 +27,9 @@ MODES = ("test", "perf", "support")
 def test_ops(
     op: Annotated[str | None, typer.Option(help="Only this op.")] = None,
     type_name: Annotated[str | None, typer.Option("--type", help="Only this weight type.")] = None,
-    variant: Annotated[str | None, typer.Option(help="Only this variant; perf takes the best alone.")] = None,
+    variant: Annotated[
+        str | None, typer.Option(help="Only this variant. Perf and support take the best.")
+    ] = None,
     mode: Annotated[str, typer.Option(metavar="|".join(MODES))] = "test",
     large: Annotated[bool, typer.Option("--large", help="Test at an 8B model's shapes instead.")] = False,
     seed: Annotated[int, typer.Option(min=0)] = 0,
@@ -40,24 +42,22 @@ def test_ops(
     mode = mode.lower()
     if mode not in MODES:
         raise InputError(f"--mode is {mode!r}; it takes {', '.join(MODES)}.")
-    if mode == "support" and variant is not None:
-        raise InputError("--mode support lists each device's best variant; drop --variant.")
     cases = [case for case in all_cases() if case.large == (large or mode == "perf")]
     cases = _only(cases, "--op", op, [case.op for case in cases])
     cases = _only(cases, "--type", type_name, [case.type_name for case in cases])
     options = Options(devices, driver=driver or "auto", kernel_cache=kernel_cache)
     chosen = _devices(options)
+    offers = [_variants(device, variant, only_best=mode != "test") for device in chosen]
 
-    results: list[dict[str, Any]] = _support(chosen, cases, as_json) if mode == "support" else []
-    for device in chosen if mode != "support" else ():
-        offered = variants(device)
-        names = _only(list(offered), "--variant", variant, list(offered))[: 1 if mode == "perf" else None]
+    results: list[dict[str, Any]] = []
+    if mode == "support":
+        results = _support([named for offered in offers for named in offered.items()], cases, as_json)
+    else:
         run = check_cases if mode == "test" else time_cases
-        for result in run(
-            device, {name: offered[name] for name in names}, cases, seed, options.kernel_folder
-        ):
-            results.append(asdict(result))
-            print(_line(result), file=sys.stderr if as_json else sys.stdout, flush=True)
+        for device, offered in zip(chosen, offers, strict=True):
+            for result in run(device, offered, cases, seed, options.kernel_folder):
+                results.append(asdict(result))
+                print(_line(result), file=sys.stderr if as_json else sys.stdout, flush=True)
 
     failures = sum(bool(result.get("failure")) for result in results)
     if as_json:
@@ -89,14 +89,22 @@ def _devices(options: Options) -> list[Device]:
     return [device for device in found.devices if not named or device.name in named]
 
 
-def _support(devices: Sequence[Device], cases: Sequence[Case], quiet: bool) -> list[dict[str, Any]]:
-    table = support_table(devices, cases)
+def _variants(device: Device, wanted: str | None, *, only_best: bool) -> dict[str, Device]:
+    offered = variants(device)
+    return dict(_only(list(offered.items()), "--variant", wanted, list(offered))[: 1 if only_best else None])
+
+
+def _support(
+    columns: Sequence[tuple[str, Device]], cases: Sequence[Case], quiet: bool
+) -> list[dict[str, Any]]:
+    """A column is a variant's name, and a device as that variant."""
+    table = support_table([device for _, device in columns], cases)
 
     def show(cells: Iterable[str]) -> None:
         if not quiet:
             print("".join(f"{cell:<{26 if n else 16}}" for n, cell in enumerate(cells)).rstrip())
 
-    show(["op", *(f"{device.name} ({next(iter(variants(device)))})" for device in devices)])
+    show(["op", *(f"{device.name} ({name})" for name, device in columns)])
     for (op, type_name), kernels in table.items():
         show([f"{op} {type_name}", *(" ".join(names) for names in kernels.values())])
     return [{"op": op, "type": type_name, "kernels": kernels} for (op, type_name), kernels in table.items()]
