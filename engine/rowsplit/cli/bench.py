@@ -9,12 +9,12 @@ from typing import Annotated, Any
 import typer
 
 from rowsplit.cli.shared import shared_options
+from rowsplit.errors import InputError
 from rowsplit.generate.bench import Result, Workload, measure
+from rowsplit.models.fetch import fetch_model
 from rowsplit.options import Options
 from rowsplit.session.runner import LoadedModel, open_runner
-from rowsplit.weights.header import read_header
 from rowsplit.weights.notices import say
-from rowsplit.weights.resolve import resolve_model
 
 _LARGEST_PAGE_TOKENS = 256
 """The page size is not known until the model is loaded, so each stream's room is rounded up to this."""
@@ -34,7 +34,7 @@ def bench(
 ) -> None:
     """Time prefill and decode, in tokens per second."""
     workload = Workload(prompt, generate, depth, stream_count, repeats)
-    header = read_header(resolve_model(model))
+    header = fetch_model(model)
     with closing(open_runner(header, _sized(options, workload), say)) as runner:
         say(runner.describe())
         result = measure(runner, workload, say if sys.stderr.isatty() else None)
@@ -44,6 +44,10 @@ def bench(
 
 def _sized(options: Options, workload: Workload) -> Options:
     context = options.context or workload.context
+    if context < workload.context:
+        raise InputError(
+            f"This bench needs a context of {workload.context} tokens and has {context}; raise --context."
+        )
     return replace(
         options,
         context=context,

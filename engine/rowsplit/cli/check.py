@@ -10,13 +10,12 @@ import typer
 
 from rowsplit.cli.shared import shared_options
 from rowsplit.harness.whole_model import Comparison, compare_model
+from rowsplit.models.fetch import fetch_model
 from rowsplit.models.table import build_model
 from rowsplit.options import Options
 from rowsplit.session.blueprint import design
 from rowsplit.session.refuge import layers_text
-from rowsplit.weights.header import read_header
 from rowsplit.weights.notices import say
-from rowsplit.weights.resolve import resolve_model
 
 
 @shared_options
@@ -29,7 +28,7 @@ def check(
     """Check a split model against the reference. It names the first layer, op and device that differ."""
     if options.trace is not None:
         say("--trace is ignored: only run, serve and bench write a trace")
-    built = build_model(read_header(resolve_model(model)), options.kv_type)
+    built = build_model(fetch_model(model), options.kv_type)
     blueprint, layers = design(built, options, say), built.graph.layers
     say(f"checking {blueprint.arrangement.spec}")
     seen: list[Comparison] = []

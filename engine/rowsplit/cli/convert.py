@@ -35,4 +35,4 @@ def convert(
 
     check_request(out, type_name)
     convert_model(resolve_source(model), out, type_name, pre_tokenizer)
-    notices.say(f"Wrote {out} ({out.stat().st_size / 1e6:,.0f} MB)")
+    notices.say(f"Wrote {out} ({out.stat().st_size / 1e6:,.1f} MB)")

@@ -21,15 +21,14 @@ from rowsplit.generate.reply import Reply, encode_raw
 from rowsplit.generate.request import Finished, Request, check_prompt_length
 from rowsplit.generate.sampling import Sampling
 from rowsplit.generate.scheduler import Scheduler
+from rowsplit.models.fetch import fetch_model
 from rowsplit.options import Options
 from rowsplit.session.runner import open_runner
 from rowsplit.text.chat import ChatTemplate
 from rowsplit.text.replies.families import THINK
 from rowsplit.text.stream import StopMatcher
 from rowsplit.text.tokenizer import Tokenizer
-from rowsplit.weights.header import read_header
 from rowsplit.weights.notices import say
-from rowsplit.weights.resolve import resolve_model
 
 _SAMPLING = "Sampling (the model's own values by default)"
 
@@ -108,7 +107,7 @@ def run(
         raise InputError("--raw uses no template, so --system and --chat-template do not apply; drop them.")
     template_source = None if chat_template is None else read_text(chat_template)
     opening = [] if system is None else [{"role": "system", "content": system}]
-    header = read_header(resolve_model(model))
+    header = fetch_model(model)
 
     def load_text() -> tuple[ChatTemplate, list[int]]:
         tokenizer = Tokenizer.from_header(header, pre_tokenizer)

@@ -12,12 +12,11 @@ from rowsplit.cli.shared import StreamsFlag, shared_options
 from rowsplit.cli.text_input import ChatTemplateFlag, PreTokenizerFlag, read_text
 from rowsplit.errors import InputError
 from rowsplit.generate.sampling import Sampling
+from rowsplit.models.fetch import fetch_model
 from rowsplit.options import Options
 from rowsplit.session.runner import open_runner
 from rowsplit.text.chat import ChatTemplate
 from rowsplit.text.tokenizer import Tokenizer
-from rowsplit.weights.header import read_header
-from rowsplit.weights.resolve import resolve_model
 
 
 @shared_options
@@ -56,7 +55,7 @@ def serve(
     log.setLevel(logging.INFO)
 
     with bind(host, port) as listening:
-        header = read_header(resolve_model(model))
+        header = fetch_model(model)
         tokenizer = Tokenizer.from_header(header, pre_tokenizer)
         template = ChatTemplate.from_header(header, tokenizer, template_source)
         try:

@@ -13,7 +13,7 @@ def say(sentence: str) -> None:
 def progress(title: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
     """A bar on a terminal, one line elsewhere. Yields the function that counts finished bytes."""
     if not sys.stderr.isatty():
-        say(f"{title} ({total_bytes / 1e6:,.0f} MB)")
+        say(f"{title} ({total_bytes / 1e6:,.1f} MB)")
         yield lambda size_bytes: None
         return
     from rich import progress as bars
