@@ -1,5 +1,5 @@
-// Reads `count` 16-byte units as fast as the device can. A CPU's group streams through a run of its own;
-// a GPU's groups sweep the buffer together. The store never happens, but no compiler can know that.
+// Reads `count` 16-byte units as fast as the device can. A CPU's group reads both halves of a run of its own
+// at once; a GPU's groups sweep the buffer together. The store never happens, but no compiler can know that.
 
 KERNEL read_all(__global uint *out, __global const uint4 *data, int count) {
   uint seen = 0;
@@ -9,12 +9,7 @@ KERNEL read_all(__global uint *out, __global const uint4 *data, int count) {
   const int run = count / 4 / group_count(0);
   __global const uint16 *lines = (__global const uint16 *)data + (size_t)group_id(0) * run;
   uint16 all = 0;
-  for (int at = 0; at < run; at++) {
-#if CLANG
-    __builtin_prefetch((const void *)(size_t)(lines + at + 64));
-#endif
-    all |= lines[at];
-  }
+  for (int at = 0; at < run / 2; at++) all |= lines[at] | lines[run / 2 + at];
   const uint4 four = all.lo.lo | all.lo.hi | all.hi.lo | all.hi.hi;
   seen = four.x | four.y | four.z | four.w;
 #else

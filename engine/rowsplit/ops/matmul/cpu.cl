@@ -102,18 +102,25 @@ INLINE void add_group(const format f, real *sums, const int tokens, const block 
   }
 }
 
+// One group's part of what lies ahead, so that memory never rests. With 8 lanes a tile takes two passes,
+// which fetch the next tile from two places at once: a core reads two streams faster than one.
+INLINE void prefetch(const format f, __global const uchar *tile, const uint groups, const uint pass, const uint group) {
+  const int piece_bytes = TILE_BLOCK_BYTES(f) / BLOCK_GROUPS(f) * LANES / TILE_ROWS;
+  const size_t ahead = LANES == TILE_ROWS ? group * piece_bytes + PREFETCH_BYTES
+                                          : ((2 + group % 2) * groups + (pass * groups + group) / 2) * piece_bytes;
+  UNROLLED for (int line = 0; line < piece_bytes; line += 64) PREFETCH(tile + ahead + line);
+}
+
 INLINE void dot_rows(const format f, real *result, const int tokens, __global const uchar *weights, const int row,
                      __global const uint **staged, const int columns) {
   const int blocks = row_blocks(f, columns);
-  block b = {weights + (size_t)(row / TILE_ROWS) * blocks * TILE_BLOCK_BYTES(f), row % TILE_ROWS};
+  __global const uchar *tile = weights + (size_t)(row / TILE_ROWS) * blocks * TILE_BLOCK_BYTES(f);
+  block b = {tile, row % TILE_ROWS};
   real sums[BATCH];
   UNROLLED for (int t = 0; t < tokens; t++) sums[t] = (real)0.0f;
   ROLLED for (int at = 0; at < blocks; at++, b.tile += TILE_BLOCK_BYTES(f)) {
     UNROLLED for (int group = 0; group < BLOCK_GROUPS(f); group++) {
-      // Each pass over a tile prefetches its part of what lies ahead, so that memory never rests.
-      const int group_bytes = TILE_BLOCK_BYTES(f) / BLOCK_GROUPS(f) * LANES / TILE_ROWS;
-      const size_t ahead = LANES == TILE_ROWS ? PREFETCH_BYTES : (size_t)blocks * TILE_BLOCK_BYTES(f) * (2 + b.row / LANES) / 2 - at * (TILE_BLOCK_BYTES(f) / 2);
-      if (tokens == 1) UNROLLED for (int line = 0; line < group_bytes; line += 64) PREFETCH(b.tile + ahead + group * group_bytes + line);
+      if (tokens == 1) prefetch(f, tile, blocks * BLOCK_GROUPS(f), b.row / LANES, at * BLOCK_GROUPS(f) + group);
       add_group(f, sums, tokens, b, group, staged, (at * BLOCK_GROUPS(f) + group) * STAGED_WORDS);
     }
   }
