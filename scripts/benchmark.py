@@ -5,7 +5,7 @@
 
 MODELS is a folder with llama-8b-Q4_K_M.gguf and the others named below; a row whose file is missing is
 left out. Figures are those of `rowsplit bench`. PEER is a command that takes bench's arguments and prints
-its JSON; the two take turns, so that a noisy machine is as noisy for both.
+its JSON; all rows and the peer take turns, so that a noisy machine is as noisy for each.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import json
 import shlex
 import statistics
 import subprocess
+from collections import defaultdict
 from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -28,7 +29,7 @@ from rowsplit.weights.header import read_header
 USUAL = Workload()
 DEEP = Workload(prompt=2048, depth=8192)
 MANY = Workload(prompt=0, generate=64, streams=32)
-SHORT = Workload(prompt=512, generate=64, repeats=1)
+PREFILL, DECODE = Workload(generate=0, repeats=1), Workload(prompt=0, generate=32)
 ROWS = {
     "gpu": [
         ("llama-8b-Q4_K_M", "gpu0", "cuda", [USUAL, DEEP, MANY]),
@@ -41,9 +42,9 @@ ROWS = {
         ("qwen3.5-9b-Q4_K_M", "gpu0", "cuda", [USUAL, MANY]),
     ],
     "cpu": [
-        ("llama-1b-Q4_K_M", "cpu0", "opencl", [SHORT]),
-        ("llama-1b-Q4_K_M", "cpu0/2", "opencl", [replace(SHORT, prompt=0)]),
-        ("smollm2-135m-Q8_0", "cpu0", "opencl", [SHORT]),
+        ("llama-1b-Q4_K_M", "cpu0", "opencl", [PREFILL, DECODE]),
+        ("llama-1b-Q4_K_M", "cpu0/2", "opencl", [DECODE]),
+        ("smollm2-135m-Q8_0", "cpu0", "opencl", [PREFILL, DECODE]),
     ],
 }
 
@@ -69,13 +70,12 @@ def load(path, devices, driver, workloads):
 
 
 def peer_rates(path, workload):
-    sizes = {**asdict(workload), "prompt": workload.prompt or 1}
+    sizes = {**asdict(workload), "prompt": workload.prompt or 1, "generate": workload.generate or 1}
     flags = [f"--{name}={sizes[name]}" for name in ("prompt", "generate", "depth", "streams")]
     return json.loads(subprocess.check_output([*shlex.split(args.peer), path, *flags]))
 
 
-def report(label, path, model, workload, bandwidth, with_peer):
-    turns = [(measure(model, workload), with_peer and peer_rates(path, workload)) for _ in range(args.turns)]
+def report(label, model, workload, bandwidth, turns):
     for part, case in (
         ("prefill", f"prefill {workload.prompt}"),
         ("decode", f"decode, {workload.streams} at depth {workload.depth}"),
@@ -84,7 +84,7 @@ def report(label, path, model, workload, bandwidth, with_peer):
             continue
         runs = [run for result, _ in turns for run in getattr(result, part).runs]
         ours = statistics.median(runs)
-        peer = f"{statistics.median(rates[part] for _, rates in turns):,.1f}" if with_peer else ""
+        peer = f"{statistics.median(rates[part] for _, rates in turns):,.1f}" if turns[0][1] else ""
         share = (
             f"{ours / workload.streams * model.bytes_per_token / bandwidth:.0%}" if part == "decode" else ""
         )
@@ -96,13 +96,16 @@ def report(label, path, model, workload, bandwidth, with_peer):
 
 print("| model, devices, driver | case | tokens/s | spread | llama.cpp | of memory bandwidth |")
 print("| --- " * 6 + "|")
-measured = None
-for name, devices, driver, workloads in ROWS[args.kind]:
+measured, taken = None, defaultdict(list)
+for name, devices, driver, workloads in ROWS[args.kind] * args.turns:
     label, path = f"{name}, {devices}, {driver}", args.models / f"{name}.gguf"
     if args.only in label and path.exists():
         with closing(load(path, devices, driver, workloads)) as model:
             measured = measured or (model.sessions[0].device, model.measure_bandwidth())
             for workload in workloads:
-                report(label, path, model, workload, measured[1], args.peer and "/" not in devices)
+                turns, with_peer = taken[label, workload], args.peer and "/" not in devices
+                turns.append((measure(model, workload), with_peer and peer_rates(path, workload)))
+                if len(turns) == args.turns:
+                    report(label, model, workload, measured[1], turns)
 if measured:
     print(f"\n{measured[0]}, reading memory at {measured[1] / 1e9:,.1f} GB/s")
