@@ -75,7 +75,7 @@ INLINE whole dot_quads(const format f, const word *quads, __global const uint *x
 }
 
 INLINE void add_group(const format f, real *sums, const int tokens, const block b, const int group,
-                      __global const uint **staged, const int at) {
+                      __global const uint **staged, const size_t at) {
   if (!QUANTIZED) {
     // One token alone would wait on a single chain of adds, so it starts a new one for each group.
     real chain = (real)0.0f, *into = tokens == 1 ? &chain : sums;
@@ -102,13 +102,16 @@ INLINE void add_group(const format f, real *sums, const int tokens, const block 
   }
 }
 
-// One group's part of what lies ahead, so that memory never rests. With 8 lanes a tile takes two passes,
-// which fetch the next tile from two places at once: a core reads two streams faster than one.
-INLINE void prefetch(const format f, __global const uchar *tile, const uint groups, const uint pass, const uint group) {
+// One group's part of what lies ahead, so that memory never rests; `first` counts the groups of earlier blocks.
+// With 8 lanes a tile takes two passes, which fetch both halves of the next tile at once: a core reads two
+// streams faster than one.
+INLINE void prefetch(const format f, __global const uchar *tile, const size_t groups, const size_t pass, const size_t first,
+                     const int group) {
   const int piece_bytes = TILE_BLOCK_BYTES(f) / BLOCK_GROUPS(f) * LANES / TILE_ROWS;
-  const size_t ahead = LANES == TILE_ROWS ? group * piece_bytes + PREFETCH_BYTES
-                                          : ((2 + group % 2) * groups + (pass * groups + group) / 2) * piece_bytes;
-  UNROLLED for (int line = 0; line < piece_bytes; line += 64) PREFETCH(tile + ahead + line);
+  const size_t stream = BLOCK_GROUPS(f) == 1 ? first % 2 : group % 2;
+  if (LANES == TILE_ROWS) tile += first * piece_bytes + (group * piece_bytes + PREFETCH_BYTES);
+  else tile += ((2 + stream) * groups + (pass * groups + first) / 2) * piece_bytes + group / 2 * piece_bytes;
+  UNROLLED for (int line = 0; line < piece_bytes; line += 64) PREFETCH(tile + line);
 }
 
 INLINE void dot_rows(const format f, real *result, const int tokens, __global const uchar *weights, const int row,
@@ -118,10 +121,10 @@ INLINE void dot_rows(const format f, real *result, const int tokens, __global co
   block b = {tile, row % TILE_ROWS};
   real sums[BATCH];
   UNROLLED for (int t = 0; t < tokens; t++) sums[t] = (real)0.0f;
-  ROLLED for (int at = 0; at < blocks; at++, b.tile += TILE_BLOCK_BYTES(f)) {
+  ROLLED for (size_t at = 0; at < blocks; at++, b.tile += TILE_BLOCK_BYTES(f)) {
     UNROLLED for (int group = 0; group < BLOCK_GROUPS(f); group++) {
-      if (tokens == 1) prefetch(f, tile, blocks * BLOCK_GROUPS(f), b.row / LANES, at * BLOCK_GROUPS(f) + group);
-      add_group(f, sums, tokens, b, group, staged, (at * BLOCK_GROUPS(f) + group) * STAGED_WORDS);
+      if (tokens == 1) prefetch(f, tile, blocks * BLOCK_GROUPS(f), b.row / LANES, at * BLOCK_GROUPS(f), group);
+      add_group(f, sums, tokens, b, group, staged, at * BLOCK_GROUPS(f) * STAGED_WORDS + group * STAGED_WORDS);
     }
   }
   UNROLLED for (int t = 0; t < tokens; t++) result[t] = sums[t];

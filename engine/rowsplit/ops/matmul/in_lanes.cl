@@ -5,9 +5,14 @@ typedef struct {
   int row;
 } block;
 
-INLINE word word_at(const format f, const block b, const int offset) { return LOAD_WORDS(b.tile + tiled_offset(f, offset, b.row)); }
+// The row is added apart from the constant, or every offset would take a register of its own.
+INLINE __global const uchar *byte_at(const format f, const block b, const int offset) {
+  return b.tile + (size_t)b.row * unit_at(f, offset) + tiled_offset(f, offset, 0);
+}
+
+INLINE word word_at(const format f, const block b, const int offset) { return LOAD_WORDS(byte_at(f, b, offset)); }
 
 INLINE real half_at(const format f, const block b, const int offset) {
   if (unit_at(f, offset) > 2) return from_half(word_at(f, b, offset & -4) >> 8 * (offset & 2));
-  return widen(LOAD_HALVES(b.tile + tiled_offset(f, offset, b.row)));
+  return widen(LOAD_HALVES(byte_at(f, b, offset)));
 }
