@@ -7,7 +7,10 @@ spinning in between. Buffers are this process's own memory, on huge pages where 
 
 import contextlib
 import ctypes
+import hashlib
+import json
 import mmap
+import os
 import re
 import struct
 import time
@@ -56,9 +59,14 @@ class Driver(opencl.Driver):
     def function(self, launch: Launch) -> int:
         key = launch.kernel, replace(self.target, units=0)
         if key not in self._functions:
-            self._functions[key] = self._address(
-                self.build(_as_function(launch, self.target), launch.kernel, self.target)
-            )
+            source = _as_function(launch, self.target)
+            # PoCL takes 50 ms to find a program in its own cache, so where it keeps each is remembered.
+            entry = "function", source, self.device.name, self.target.runtime
+            address = _reopened(self._cache.read(*entry))
+            if address is None:
+                address = self._address(self.build(source, launch.kernel, self.target))
+                self._cache.write(_kept_open(address), *entry)
+            self._functions[key] = address
             self._uncompiled.discard(launch.kernel)
             self._report()
         return self._functions[key]
@@ -72,11 +80,38 @@ class Driver(opencl.Driver):
         kernel.set_arg(0, result)
         cl.enqueue_nd_range_kernel(queue, kernel, (1,), (1,))
         cl.enqueue_copy(queue, address, result)
-        # PoCL unloads the kernels that it has not launched lately; a second opening keeps this one.
-        found = (ctypes.c_char_p * 4)()
-        ctypes.CDLL(None).dladdr(ctypes.c_void_p(int(address[0])), found)
-        ctypes.CDLL((found[0] or b"").decode())
         return int(address[0])
+
+
+def _kept_open(address: int) -> bytes:
+    """Opens a function's library again, as PoCL unloads what it has not launched lately; says where it is."""
+    found = (ctypes.c_size_t * 4)()
+    ctypes.CDLL(None).dladdr(ctypes.c_void_p(address), found)
+    path = os.fsdecode(ctypes.string_at(found[0]))
+    offset = address - _anchor(path)
+    try:
+        return json.dumps([path, _digest(path), offset]).encode()
+    except OSError:  # With its cache turned off, PoCL removes the file.
+        return b""
+
+
+def _reopened(whereabouts: bytes | None) -> int | None:
+    if not whereabouts:
+        return None
+    path, digest, offset = json.loads(whereabouts)
+    try:
+        return _anchor(path) + int(offset) if _digest(path) == digest else None
+    except OSError:
+        return None
+
+
+def _anchor(path: str) -> int:
+    """Loads a kernel's library for good, and gives the address of a function that it exports."""
+    return ctypes.cast(ctypes.CDLL(path)["_pocl_kernel_give_address_workgroup"], ctypes.c_void_p).value or 0
+
+
+def _digest(path: str) -> str:
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
 
 
 def _as_function(launch: Launch, device: Device) -> str:
