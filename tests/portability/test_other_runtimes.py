@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from rowsplit import Engine, InputError
+from rowsplit import Engine
 from rowsplit.drivers.discovery import Survey
 from rowsplit.harness.cases import all_cases, variants
 from rowsplit.harness.check import check_cases
@@ -62,9 +62,8 @@ def test_an_embedding_table_over_the_largest_allocation(monkeypatch, tmp_path):
     monkeypatch.setenv("POCL_MEMORY_LIMIT", "1")
     shape = {"layers": 1, "embed": 2048, "vocab": 35000, "tied": True, "type_name": "F32"}
     path = write_model(tmp_path / "wide.gguf", weights=False, **shape)
-    with pytest.raises(InputError, match="in one allocation"):
-        Engine(path, devices="cpu0", context=256)
-    with Engine(path, devices="cpu0/2", split="row", context=256) as engine:
+    with Engine(path, devices="cpu0", context=256) as engine:
+        assert engine.sessions[0].weight_bytes > 256 << 20
         assert np.array_equal(engine.logits([1, 34999]), np.zeros((2, 35000)))
 
 
