@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -108,3 +108,19 @@ def test_a_closed_or_hidden_gpu_is_explained(tmp_path, monkeypatch):
     assert "CUDA_VISIBLE_DEVICES" in pci.unlisted_gpus([], root)[0]
     monkeypatch.setattr(os, "access", lambda *_: False)
     assert "the group that owns /dev/nvidiactl" in pci.unlisted_gpus([], root)[0]
+
+
+def test_builds_of_one_source_take_turns_and_do_not_wait_for_ever(tmp_path, monkeypatch):
+    cache, events = BinaryCache(tmp_path), []
+
+    def build():
+        with cache.turn("source"):
+            events.append("second")
+
+    with ThreadPoolExecutor(1) as pool, cache.turn("source"):
+        assert not wait([pool.submit(build)], timeout=0.2).done
+        events.append("first")
+    with cache.turn("source"):
+        monkeypatch.setattr("rowsplit.drivers.source._TURN_SECONDS", 0.05)
+        build()
+    assert events == ["first", "second", "second"]

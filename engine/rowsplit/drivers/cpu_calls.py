@@ -62,10 +62,11 @@ class Driver(opencl.Driver):
             source = _as_function(launch, self.target)
             # PoCL takes 50 ms to find a program in its own cache, so where it keeps each is remembered.
             entry = "function", source, self.device.name, self.target.runtime
-            address = _reopened(self._cache.read(*entry))
-            if address is None:
-                address = self._address(self.build(source, launch.kernel, self.target))
-                self._cache.write(_kept_open(address), *entry)
+            with self._cache.turn(source):
+                address = _reopened(self._cache.read(*entry))
+                if address is None:
+                    address = self._address(self.build(source, launch.kernel, self.target))
+                    self._cache.write(_kept_open(address), *entry)
             self._functions[key] = address
             self._uncompiled.discard(launch.kernel)
             self._report()

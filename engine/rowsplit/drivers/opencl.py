@@ -5,6 +5,7 @@ import struct
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -40,11 +41,15 @@ class Driver:
     def compile(
         self, kernels: Iterable[Kernel], device: Device, progress: Callable[[int, int], None]
     ) -> None:
+        def build(module: Kernel) -> Any:
+            source = source_of(module, device)
+            # PoCL's own cache can fail a build that another process is making too.
+            with self._cache.turn(source) if "clang" in device.features else nullcontext():
+                return self.build(source, module, device)
+
         # Oclgrind crashes if it builds two programs at once.
         threads = 1 if device.runtime.startswith("Oclgrind") else None
-        self.programs = build_all(
-            kernels, lambda module: self.build(source_of(module, device), module, device), progress, threads
-        )
+        self.programs = build_all(kernels, build, progress, threads)
 
     def build(self, source: str, module: Kernel, device: Device) -> Any:
         options = opencl_options(module, device)

@@ -1,16 +1,18 @@
 """A kernel's whole source for a device, and the cache of what it was compiled to."""
 
 import contextlib
+import fcntl
 import hashlib
 import os
+import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, TypeVar
 
 from rowsplit.device import Device
 from rowsplit.program import Kernel
@@ -18,6 +20,7 @@ from rowsplit.program import Kernel
 Built = TypeVar("Built")
 
 _FORMAT = b"rowsplit kernel 1\n"
+_TURN_SECONDS = 60.0
 
 
 @cache
@@ -97,5 +100,26 @@ class BinaryCache:
             finally:
                 partial.unlink(missing_ok=True)
 
+    @contextlib.contextmanager
+    def turn(self, source: str) -> Iterator[None]:
+        """Keeps other processes from building this source now, unless one has held its turn for a minute."""
+        with contextlib.ExitStack() as held:
+            with contextlib.suppress(OSError):
+                locks = self._folder / "locks"
+                locks.mkdir(parents=True, exist_ok=True)
+                file = held.enter_context((locks / self._path((source,)).name[:2]).open("a"))
+                deadline = time.monotonic() + _TURN_SECONDS
+                while not _is_taken(file) and time.monotonic() < deadline:
+                    time.sleep(0.02)
+            yield
+
     def _path(self, key: tuple[str, ...]) -> Path:
         return self._folder / (hashlib.sha256("\0".join(key).encode()).hexdigest()[:40] + ".bin")
+
+
+def _is_taken(lock: IO[str]) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
