@@ -7,12 +7,14 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from rowsplit.drivers.discovery import Survey
 from rowsplit.drivers.source import BinaryCache, opencl_options, source_of
 from rowsplit.drivers.targets import intel_target_names, parse_target
+from rowsplit.errors import DeviceError
 from rowsplit.harness.representatives import representatives
 from rowsplit.models.table import build_model
 from rowsplit.options import Options
@@ -81,17 +83,23 @@ def test_every_kernel_for_hopper(tmp_path):
 
 
 @pytest.mark.parametrize(("sm", "units"), [(75, 40), (86, 82)])
-def test_the_cuda_driver_compiles_nothing_afterwards(layer_of_8b, tmp_path, monkeypatch, sm, units):
+def test_the_cuda_driver_compiles_only_what_it_refuses(layer_of_8b, tmp_path, monkeypatch, sm, units):
     from rowsplit.drivers import cuda, nvrtc
 
     compiled("--target", f"nvidia:sm_{sm}", layer_of_8b, "--out", tmp_path)
     card = replace(parse_target(f"nvidia:sm_{sm}").device, units=units, memory_bytes=16 << 30)
     monkeypatch.setattr(nvrtc, "compile_source", lambda *_: pytest.fail("it compiled a kernel"))
     monkeypatch.setattr(cuda, "call", lambda *_: None)
-    monkeypatch.setattr(cuda, "Queue", lambda *_: None)
+    queue = Mock()
+    monkeypatch.setattr(cuda, "Queue", lambda *_: queue)
     driver = cuda.Driver(replace(card, address=(0,)), 1, tmp_path)
     driver.compile(kernels_of(layer_of_8b, card), card, lambda *_: None)
     assert driver.binaries and all(binary.startswith(b"\x7fELF") for binary in driver.binaries.values())
+
+    queue.module.side_effect = DeviceError("cuModuleLoadData failed")
+    monkeypatch.setattr(nvrtc, "compile_source", lambda *_: (b"afresh", ""))
+    driver.compile(kernels_of(layer_of_8b, card), card, lambda *_: None)
+    assert set(driver.binaries.values()) == {b"afresh"}
 
 
 def test_every_kernel_for_amdgcn(need):
