@@ -1,10 +1,12 @@
 import os
 import signal
+import sys
 from dataclasses import dataclass
 
 import pytest
 
 from rowsplit import Engine
+from rowsplit.cli.main import main
 from tiny_model import write_model
 
 
@@ -40,3 +42,16 @@ def target():
 def tiny_llama(tmp_path_factory):
     """The path of a model of the default shape. Tests that share it share its compiled kernels too."""
     return write_model(tmp_path_factory.mktemp("tiny") / "llama.gguf")
+
+
+@pytest.fixture
+def rowsplit(monkeypatch, capsys):
+    """Runs the command in this process, where faults can be planted. Gives status, stdout and stderr."""
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["rowsplit", *arguments])
+        with pytest.raises(SystemExit) as exited:
+            main()
+        return exited.value.code, *capsys.readouterr()
+
+    return call

@@ -2,14 +2,12 @@
 
 import json
 import os
-import sys
 from dataclasses import replace
 from importlib.resources import files
 
 import pytest
 
 from rowsplit.cli import test_ops as command
-from rowsplit.cli.main import main
 from rowsplit.harness import trial
 from rowsplit.harness.cases import all_cases, variants
 from rowsplit.harness.check import check_cases
@@ -65,8 +63,8 @@ def test_a_sample_on_a_lesser_variant(device, place):
 
 
 @pytest.fixture
-def run_command(target, device, monkeypatch, capsys):
-    """Runs `rowsplit test-ops` in this process, where faults can be planted. Gives status and output."""
+def run_command(target, device, rowsplit):
+    """Runs `rowsplit test-ops` on the best variant. Gives status and output."""
 
     def run_command(*arguments):
         shared = [
@@ -77,10 +75,7 @@ def run_command(target, device, monkeypatch, capsys):
             "--variant",
             next(iter(variants(device))),
         ]
-        monkeypatch.setattr(sys, "argv", ["rowsplit", "test-ops", *shared, *arguments])
-        with pytest.raises(SystemExit) as exited:
-            main()
-        return exited.value.code, capsys.readouterr().out
+        return rowsplit("test-ops", *shared, *arguments)[:2]
 
     return run_command
 

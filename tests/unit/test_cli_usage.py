@@ -1,6 +1,5 @@
 import errno
 import json
-import sys
 from importlib.metadata import version
 from pathlib import Path
 
@@ -8,23 +7,11 @@ import numpy as np
 import pytest
 
 from rowsplit import InputError, Tokenizer
-from rowsplit.cli.main import main
 from rowsplit.drivers.discovery import Survey
 from rowsplit.options import Options
 from rowsplit.planning.rig import read_rig
 from rowsplit.session.seats import Seat, seat_sessions
 from tiny_model import write_model
-
-
-@pytest.fixture
-def rowsplit(monkeypatch, capsys):
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["rowsplit", *arguments])
-        with pytest.raises(SystemExit) as exited:
-            main()
-        return exited.value.code, *capsys.readouterr()
-
-    return call
 
 
 @pytest.mark.parametrize(

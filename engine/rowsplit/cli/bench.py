@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import typer
 
 from rowsplit.cli.shared import shared_options
-from rowsplit.errors import InputError
 from rowsplit.generate.bench import Result, Workload, measure
 from rowsplit.models.fetch import fetch_model
 from rowsplit.options import Options
@@ -44,10 +43,7 @@ def bench(
 
 def _sized(options: Options, workload: Workload) -> Options:
     context = options.context or workload.context
-    if context < workload.context:
-        raise InputError(
-            f"This bench needs a context of {workload.context} tokens and has {context}; raise --context."
-        )
+    workload.check_context(context)
     return replace(
         options,
         context=context,

@@ -1,7 +1,6 @@
 """`rowsplit compile`: builds kernels for a GPU that is absent, into a folder that `--kernel-cache` reads."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from rowsplit.cache import make_writable
 from rowsplit.device import Device
 from rowsplit.drivers.discovery import Survey
 from rowsplit.drivers.source import BinaryCache, module_of
@@ -97,8 +97,7 @@ def _of_model(name: str, options: Options, device: Device) -> Iterator[Kernel]:
 
 def _check_writable(folder: Path) -> None:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        make_writable(folder)
     except OSError as error:
         raise InputError(
             f"{folder} cannot be written ({error.strerror}); give --out another folder."

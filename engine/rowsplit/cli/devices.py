@@ -66,8 +66,7 @@ def devices(
 
 
 def _measured(found: Survey, options: Options, *, afresh: bool) -> Rig:
-    if not found.devices:
-        raise InputError(" ".join(("This machine has no usable device to measure.", *found.problems)))
+    found.require_device(" to measure")
     meter = Meter(options, _MEASURED_TYPE, say)
     if afresh:
         meter.forget()

@@ -83,8 +83,8 @@ def _only(items: list[Any], flag: str, wanted: str | None, keys: Sequence[str]) 
 
 def _devices(options: Options) -> list[Device]:
     found = find_devices(options)
-    if options.spec is None and not found.devices:
-        raise InputError(" ".join(("This machine has no usable device.", *found.problems)))
+    if options.spec is None:
+        found.require_device()
     named = {seat.device.name for seat in seat_sessions(options.spec or (), found)}
     return [device for device in found.devices if not named or device.name in named]
 

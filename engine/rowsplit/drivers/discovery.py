@@ -17,6 +17,7 @@ from rowsplit.cache import cache_dir
 from rowsplit.device import Device
 from rowsplit.drivers import host, pci
 from rowsplit.drivers.source import BinaryCache
+from rowsplit.errors import InputError
 
 _PROBE_SECONDS = 120
 _POCL = "Portable Computing Language"
@@ -29,6 +30,10 @@ class Survey:
     devices: tuple[Device, ...]
     problems: tuple[str, ...] = ()
     """A sentence for each thing that is present and unusable, with its remedy."""
+
+    def require_device(self, purpose: str = "") -> None:
+        if not self.devices:
+            raise InputError(" ".join((f"This machine has no usable device{purpose}.", *self.problems)))
 
 
 class _ProbeError(Exception):

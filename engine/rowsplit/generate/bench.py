@@ -50,6 +50,9 @@ class Workload:
     def context(self) -> int:
         return max(self.prompt, self.stream_tokens)
 
+    def check_context(self, context: int) -> None:
+        _check_size("a context of", self.context, context, "--context")
+
     def kv_tokens(self, page_tokens: int) -> int:
         """The KV pool that holds it with no preemption."""
         pages = max(-(-self.prompt // page_tokens), self.streams * -(-self.stream_tokens // page_tokens))
@@ -110,19 +113,15 @@ def measure(runner: Runner, workload: Workload, progress: Callable[[str], None] 
         )
 
 
+def _check_size(what: str, needed: int, present: int, flag: str) -> None:
+    if needed > present:
+        raise InputError(f"This bench needs {what} {needed} tokens and has {present}; raise {flag}.")
+
+
 def _check_fits(workload: Workload, limits: Limits) -> None:
-    needs = (
-        ("a context of", workload.context, limits.context, "--context"),
-        (
-            "a KV pool of",
-            workload.kv_tokens(limits.page_tokens),
-            limits.pages * limits.page_tokens,
-            "--kv-tokens",
-        ),
-    )
-    for what, needed, present, flag in needs:
-        if needed > present:
-            raise InputError(f"This bench needs {what} {needed} tokens and has {present}; raise {flag}.")
+    workload.check_context(limits.context)
+    pool_tokens = limits.pages * limits.page_tokens
+    _check_size("a KV pool of", workload.kv_tokens(limits.page_tokens), pool_tokens, "--kv-tokens")
     windows = workload.streams * min(
         limits.pages_per_window, -(-workload.stream_tokens // limits.page_tokens)
     )

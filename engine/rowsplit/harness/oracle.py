@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from rowsplit.device import Device
 from rowsplit.drivers.reference import Queue
 from rowsplit.lower.calls import reference_launch
+from rowsplit.lower.programs import sections_of
 from rowsplit.ops.common.builder import BODY, Matrix
 from rowsplit.ops.common.site import Holdings, Site, pitch
 from rowsplit.ops.common.tables import DRAWS, STEP, Tables
@@ -31,8 +32,7 @@ class Oracle:
     def __init__(self, graph: Graph, limits: Limits, tables: Tables) -> None:
         """It takes one step, which `tables` describe."""
         self._limits, self._queue = limits, Queue()
-        self._sections = {value: node.section for node in graph.nodes[::-1] for value in node.inputs}
-        self._sections |= {node.output: node.section for node in graph.nodes}
+        self._sections = sections_of(graph)
         self._homes = {value: f"rows {value.name}" for value in self._sections}
         self._buffers = {STEP: tables.step.view(np.uint8), DRAWS: tables.draws.view(np.uint8)}
 

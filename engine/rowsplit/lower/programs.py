@@ -16,7 +16,7 @@ from rowsplit.program import FENCES, INBOXES, Arena, Buffer, HostExchange, Launc
 from rowsplit.step import Limits
 from rowsplit_collectives.fence import BOARD_BYTES, MAX_RANKS
 from rowsplit_collectives.protocol import schedule
-from rowsplit_partition.graph import Kind, Value
+from rowsplit_partition.graph import Graph, Kind, Value
 from rowsplit_partition.plan import Plan, Transfer
 
 _PAGE_BYTES = 4096
@@ -29,6 +29,12 @@ def buckets(device: Device, most_rows: int) -> list[int]:
     if device.kind == "cpu" or most_rows == 1:
         return sorted({1, most_rows})
     return [1, *(16 << doublings for doublings in range(((most_rows - 1) // 16).bit_length() + 1))]
+
+
+def sections_of(graph: Graph) -> dict[Value, str]:
+    """The section that makes each value, or else the first that reads it."""
+    found = {value: node.section for node in graph.nodes[::-1] for value in node.inputs}
+    return found | {node.output: node.section for node in graph.nodes}
 
 
 def _pack(sizes: Mapping[str, int]) -> tuple[dict[str, int], int]:
@@ -44,8 +50,7 @@ class Lowering:
         self._stacks = fuser.stacks
         self._steps = [fuser.steps(rank, fused=d.driver != "reference") for rank, d in enumerate(devices)]
         nodes = plan.graph.nodes
-        self._sections = {value: node.section for node in nodes[::-1] for value in node.inputs}
-        self._sections |= {node.output: node.section for node in nodes}
+        self._sections = sections_of(plan.graph)
         self._sections |= {stack: self._sections[value] for value, stack in self._stacks.items()}
         self._rows = {value: self._most_rows(section) for value, section in self._sections.items()}
         made = {node.output for node in nodes}

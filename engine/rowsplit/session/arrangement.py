@@ -71,8 +71,7 @@ def _with_lost(found: Survey, without: Collection[str]) -> Survey:
 
 def _default_spec(options: Options, found: Survey, without: Collection[str]) -> Spec:
     """The GPUs, if there are any; and the CPU too if the ratio has a number for it."""
-    if not found.devices:
-        raise InputError(" ".join(("This machine has no usable device.", *found.problems)))
+    found.require_device()
     gpus = [device.name for device in found.devices if device.kind == "gpu"]
     everything = set(gpus) <= set(without) or len(options.shares or ()) == len(found.devices)
     return (tuple(device.name for device in found.devices) if everything else tuple(gpus),)

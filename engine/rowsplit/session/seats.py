@@ -1,12 +1,12 @@
 """Turns a device spec into sessions: each one's slice of a device, its worker, and their transport."""
 
-import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rowsplit.cache import make_writable
 from rowsplit.device import Device
 from rowsplit.drivers import host
 from rowsplit.drivers.discovery import Survey
@@ -39,8 +39,7 @@ class Seat:
         found = dict.fromkeys(("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"), str(self.device.units))
         # PoCL offers no device if it cannot make its folder, so it then keeps its own.
         with suppress(OSError):
-            cache.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=cache).close()
+            make_writable(cache)
             found["POCL_CACHE_DIR"] = str(cache / "pocl")
         if self.device.units == 1 and "clang" in self.device.features and self.device.address[1] == 0:
             # One core needs no pool of threads, and a launch in the caller's own costs a tenth as much.

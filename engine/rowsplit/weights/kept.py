@@ -9,12 +9,11 @@ import hashlib
 import json
 import os
 import stat
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from rowsplit.cache import cache_dir
+from rowsplit.cache import cache_dir, make_writable
 from rowsplit.errors import InputError
 from rowsplit.weights import notices
 from rowsplit.weights.writer import PARTIAL_SUFFIX, replacing
@@ -41,8 +40,7 @@ def writable_folder(name: str) -> Path:
 
 def is_writable(folder: Path) -> bool:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        make_writable(folder)
     except OSError:
         return False
     return True
