@@ -11,9 +11,11 @@ from cuda.bindings import driver as cu
 
 from rowsplit.drivers.protocol import Bytes
 from rowsplit.errors import DeviceError
+from rowsplit_collectives.shared import address_of
 
 RING_BYTES = 32 << 20
 _PIECE_BYTES = RING_BYTES // 4
+_SHORT_BYTES = 256 << 10
 
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -50,7 +52,10 @@ class Ring:
         for at in range(0, len(view), _PIECE_BYTES):
             size = min(_PIECE_BYTES, len(view) - at)
             start = self._reserve(size)
-            self._bytes[start : start + size] = view[at : at + size]
+            if size < _SHORT_BYTES or view.readonly:
+                self._bytes[start : start + size] = view[at : at + size]
+            else:  # This way lets go of the GIL, for the threads that repack the next weights.
+                ctypes.memmove(self._address + start, address_of(view) + at, size)
             call(cu.cuMemcpyHtoDAsync, device_address + at, self._address + start, size, self._stream)
             self._queued(start, size, None)
 

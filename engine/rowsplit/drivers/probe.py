@@ -5,6 +5,7 @@ runtime may abort whoever loads it.
 """
 
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -142,4 +143,5 @@ def _replay(platform: int, number: int) -> list[dict[str, Any]]:
 if __name__ == "__main__":
     job, *address = sys.argv[1:]
     jobs: dict[str, Any] = {"cuda": _cuda, "opencl": _opencl, "try": _try, "calls": _calls, "replay": _replay}
-    print(json.dumps(jobs[job](*map(int, address))))
+    print(json.dumps(jobs[job](*map(int, address))), flush=True)
+    os._exit(0)  # Unloading a runtime takes as long as loading it.

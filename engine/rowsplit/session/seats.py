@@ -34,8 +34,10 @@ class Seat:
     def environment(self, cache: Path) -> dict[str, str]:
         """What its worker's runtime must be told before it is loaded."""
         if self.device.kind == "gpu":
-            # Queues that share a hardware channel would block each other at a fence, as would a lazy load.
-            return {"CUDA_DEVICE_MAX_CONNECTIONS": "32", "CUDA_MODULE_LOADING": "EAGER"}
+            # A lazy load would block at a fence, as would slices that share a hardware channel. Each channel
+            # takes time to open, so a whole GPU has few.
+            channels = "2" if self.name == self.device.name else "32"
+            return {"CUDA_DEVICE_MAX_CONNECTIONS": channels, "CUDA_MODULE_LOADING": "EAGER"}
         found = dict.fromkeys(("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"), str(self.device.units))
         # PoCL offers no device if it cannot make its folder, so it then keeps its own.
         with suppress(OSError):

@@ -68,7 +68,7 @@ class Session:
 
     def load_weights(self, progress: Callable[[int], None]) -> None:
         """Repack on all cores, with few enough pieces in hand that the host holds no second copy."""
-        threads = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4, 12)
+        threads = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4, 8)
         waiting: deque[tuple[str, int, Future[Any]]] = deque()
 
         def upload() -> None:
@@ -80,7 +80,7 @@ class Session:
             for load in self.program.loads:
                 for offset_bytes, piece in pieces(load):
                     waiting.append((load.buffer, offset_bytes, pool.submit(fetch, piece)))
-                    if len(waiting) > 2 * threads:
+                    if len(waiting) > threads + 2:
                         upload()
             while waiting:
                 upload()

@@ -17,7 +17,7 @@ from rowsplit.errors import InputError
 from rowsplit.program import Load
 from rowsplit.weights.formats import FORMATS, TILE_ROWS, Format, dequantize
 
-PIECE_BYTES = 2 << 20
+PIECE_BYTES = 4 << 20
 
 
 def pieces(load: Load) -> Iterator[tuple[int, Load]]:
