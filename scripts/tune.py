@@ -1,10 +1,11 @@
 """Time a model's first layers under other kernel tunings, one line for each, to choose the numbers in ops/.
 
-    tune.py MODEL --rows 1 "" "group_size=256,resident=3"
-    tune.py MODEL --rows 512 --kernels "tokens=128,step=64,ahead=3"
+    tune.py MODEL --rows 1 "" "in_flight_kib=64,rounds=2"
+    tune.py MODEL --rows 512 --kernels "tokens=128,step=64"
 
-A tuning sets fields of matmul's MatvecTuning (for one row) or Tiling (for more). The time per layer is
-that of replayed batches; the times per kernel come from a profile, in which kernels do not overlap.
+A tuning sets fields of the Tuning in matmul's matvec.py (for one row), or in hopper.py or tensor_core.py (for
+more). The time per layer is that of replayed batches; the times per kernel come from a profile, in
+which kernels do not overlap.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from rowsplit.harness.cases import variants
 from rowsplit.models.table import build_model
 from rowsplit.ops.common.builder import BODY
 from rowsplit.ops.common.tables import PAGE_TOKENS, STEP, step_table
-from rowsplit.ops.matmul import gpu, tensor_core
+from rowsplit.ops.matmul import hopper, matvec, tensor_core
 from rowsplit.options import Options
 from rowsplit.session.blueprint import arrange, draft, find_devices
 from rowsplit.session.cluster import Cluster
@@ -59,9 +60,10 @@ def first_layers(header):
 
 def lowered_with(tuning):
     fields = {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", tuning)}
-    module, name = (gpu, "matvec_tuning") if args.rows == 1 else (tensor_core, "tiling_for")
-    usual = getattr(module, name)
-    with patch.object(module, name, lambda *where: replace(usual(*where), **fields)):
+    for_many = hopper if arrangement.seats[0].device.is_hopper else tensor_core
+    module = matvec if args.rows == 1 else for_many
+    usual = module.tuning_for
+    with patch.object(module, "tuning_for", lambda *where: replace(usual(*where), **fields)):
         lowered = draft(model, options, arrangement).lowered
 
     def only_this_bucket(program):

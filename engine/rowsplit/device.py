@@ -35,6 +35,11 @@ class Device:
             return 0
         return 4 if self.kind == "cpu" else 16
 
+    @property
+    def is_hopper(self) -> bool:
+        """Whether kernels may use Hopper's bulk copies and warpgroup multiplies."""
+        return self.sm == 90 and self.driver == "cuda"
+
     def group_size(self, on_gpu: int) -> int:
         """A CPU core runs a work-group as a loop, so there one work-item does all of a group's work."""
         return 1 if self.kind == "cpu" else min(on_gpu, 1 << (self.max_group_size.bit_length() - 1))

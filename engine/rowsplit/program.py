@@ -26,6 +26,8 @@ class Kernel:
     resident_groups: int = 1
     """Registers are capped so that this many groups fit one compute unit."""
     large_local_bytes: int = 0
+    helpers: int = 0
+    """Work-items beyond `group_size`, which take no part in its barriers. Only CUDA has them."""
 
 
 @dataclass(frozen=True)

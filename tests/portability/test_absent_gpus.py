@@ -79,7 +79,8 @@ def test_an_unknown_pci_id_is_refused(tmp_path):
 def test_every_kernel_for_hopper(tmp_path):
     output = compiled("--target", "nvidia:sm_90", "--out", tmp_path)
     assert all(re.search(r"\d+ registers, \d+ bytes spilled", line) for line in output.splitlines()[:-1])
-    assert "matmul/mma.cl" in output and "attention/mma.cl" in output
+    names = "matmul/mma.cl", "matmul/hopper.cl", "attention/few_tokens.cl", "attention/many_tokens.cl"
+    assert all(name in output for name in names)
 
 
 @pytest.mark.parametrize(("sm", "units"), [(75, 40), (86, 82)])

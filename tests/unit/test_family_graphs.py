@@ -36,7 +36,7 @@ def test_published_shapes_split_and_attend_on_tensor_cores(programs, name):
     shape = replace(shape, layers=6, vocab=1024, shared_kv=0)
     for program in programs(shape, "Q4_K_M", devices="gpu0/2", split="tensor", ratio="3,2"):
         attending = {kernel.files[-1] for kernel in program.kernels if kernel.entry == "attend"}
-        assert attending == {"rowsplit/ops/attention/mma.cl"}
+        assert attending == {f"rowsplit/ops/attention/{name}_tokens.cl" for name in ("few", "many")}
 
 
 @pytest.mark.parametrize("name", TINY)

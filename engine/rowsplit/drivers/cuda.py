@@ -16,6 +16,7 @@ from rowsplit.drivers.protocol import Bytes, Memory
 from rowsplit.drivers.source import BinaryCache, build_all, module_of, source_of
 from rowsplit.errors import DeviceError
 from rowsplit.program import Kernel, Launch
+from rowsplit_collectives.shared import address_of
 
 _ALIGNMENT_BYTES = 256
 _BLOCK_BYTES = 2 << 20
@@ -138,7 +139,7 @@ class Queue:
         return dict(zip(sizes, accumulate(padded, initial=int(slab)), strict=False))
 
     def share(self, host: memoryview) -> Memory:
-        address, registered = _address(host), self._driver.registered
+        address, registered = address_of(host), self._driver.registered
         if address not in registered:
             flags = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
             call(cu.cuMemHostRegister, address, len(host), flags)
@@ -171,12 +172,12 @@ class Queue:
     def read_rows(
         self, buffer: Memory, host: memoryview, start: int, stop: int, pitch_bytes: int, rows: int
     ) -> None:
-        self._copy_rows(_address(host) + start, buffer + start, stop - start, pitch_bytes, rows)
+        self._copy_rows(address_of(host) + start, buffer + start, stop - start, pitch_bytes, rows)
 
     def write_rows(
         self, buffer: Memory, host: memoryview, start: int, stop: int, pitch_bytes: int, rows: int
     ) -> None:
-        self._copy_rows(buffer + start, _address(host) + start, stop - start, pitch_bytes, rows)
+        self._copy_rows(buffer + start, address_of(host) + start, stop - start, pitch_bytes, rows)
 
     def finish(self) -> None:
         call(cu.cuStreamSynchronize, self._stream)
@@ -232,7 +233,8 @@ class Queue:
 
         config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.groups
-        config.blockDimX, config.blockDimY, config.blockDimZ = launch.kernel.group_size, 1, 1
+        config.blockDimX = launch.kernel.group_size + launch.kernel.helpers
+        config.blockDimY = config.blockDimZ = 1
         config.sharedMemBytes, config.hStream = launch.kernel.large_local_bytes, self._stream
         if overlap:
             attribute = cu.CUlaunchAttribute()
@@ -248,7 +250,3 @@ class Queue:
         copy.srcPitch = copy.dstPitch = pitch_bytes
         copy.WidthInBytes, copy.Height = width_bytes, rows
         call(cu.cuMemcpy2DAsync, copy, self._stream)
-
-
-def _address(host: memoryview) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(host))

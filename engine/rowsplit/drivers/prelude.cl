@@ -1,8 +1,8 @@
 // Comes before every kernel, and makes one source serve OpenCL C 1.2 and CUDA.
 //
 // The driver defines CUDA, NVIDIA (the compute capability, or 0), CLANG, AVX2, AVX512, X86_LINUX,
-// GROUP_SIZE, RESIDENT_GROUPS and LARGE_LOCAL_BYTES. Kernels that may run under CUDA use vector types
-// only for loads and stores. Contraction is off: a fused multiply-add is written as mul_add.
+// and a Kernel's GROUP_SIZE, HELPERS, RESIDENT_GROUPS and LARGE_LOCAL_BYTES. Kernels that may run under CUDA
+// use vector types only for loads and stores. Contraction is off: a fused multiply-add is written as mul_add.
 
 #if CUDA
 typedef unsigned char uchar;
@@ -11,14 +11,18 @@ typedef unsigned int uint;
 typedef unsigned long long ulong;
 #define __global
 #define __local
-#define KERNEL extern "C" __global__ void __launch_bounds__(GROUP_SIZE, RESIDENT_GROUPS)
+#define KERNEL extern "C" __global__ void __launch_bounds__(GROUP_SIZE + HELPERS, RESIDENT_GROUPS)
 #define INLINE static __device__ __forceinline__
 #define LOCAL_ARRAY __shared__
 #define LARGE_LOCAL(name) extern __shared__ __align__(1024) uchar name[]
 #define local_id() ((int)threadIdx.x)
 #define group_id(axis) ((int)((axis) == 0 ? blockIdx.x : (axis) == 1 ? blockIdx.y : blockIdx.z))
 #define group_count(axis) ((int)((axis) == 0 ? gridDim.x : (axis) == 1 ? gridDim.y : gridDim.z))
+#if HELPERS
+#define group_barrier() asm volatile("bar.sync 1, %0;" ::"n"(GROUP_SIZE) : "memory")
+#else
 #define group_barrier() __syncthreads()
+#endif
 #define atomic_add atomicAdd
 #define as_float(x) __uint_as_float(x)
 #define as_uint(x) __float_as_uint(x)
@@ -70,7 +74,7 @@ typedef unsigned long long ulong;
 #define LOG2_E 1.44269504f
 
 // From sm_90 a kernel may start while the one before it still runs. Until await_previous() it may read
-// only weights and the step's tables, and write nothing; every group must call it before it ends.
+// only weights and the step's tables, and write nothing; some group must call it before the kernel ends.
 #if CUDA && NVIDIA >= 90
 INLINE void launch_next(void) { asm volatile("griddepcontrol.launch_dependents;"); }
 INLINE void await_previous(void) { asm volatile("griddepcontrol.wait;" ::: "memory"); }

@@ -39,6 +39,7 @@ def source_of(kernel: Kernel, device: Device) -> str:
         "AVX512": int("avx512vnni" in device.features),
         "X86_LINUX": int("x86_linux" in device.features),
         "GROUP_SIZE": kernel.group_size,
+        "HELPERS": kernel.helpers,
         "RESIDENT_GROUPS": kernel.resident_groups,
         "LARGE_LOCAL_BYTES": kernel.large_local_bytes,
         **dict(kernel.defines),

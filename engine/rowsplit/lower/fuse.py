@@ -1,7 +1,7 @@
 """Turns a plan into each session's own steps: drops what it does not need, and fuses what is left.
 
 Whether two tasks fuse never depends on a session's share. It may depend on a transfer between them,
-and those fusions (a bias, a residual) change no bit.
+and those fusions (a bias, a residual, rope before attention) change no bit.
 """
 
 from collections import defaultdict
@@ -85,6 +85,9 @@ class Fuser:
                 if tail:
                     pending.pop()
                 steps.append(Unit("experts", tuple(filter(None, (norm, step, tail))), self.stacks))
+            elif fused and step.node.op == "rope" and (tail := self._attention_of(step, pending)):
+                steps.append(Unit("attention", (step, tail), self.stacks))
+                pending.pop()
             else:
                 steps.append(Unit(step.node.op, (step,), self.stacks))
         return steps
@@ -116,6 +119,14 @@ class Fuser:
             return None
         alone = all(value not in self._kept and self._readers[value] == [step.node] for value in outputs)
         return step if alone and step.shares == producers[0].shares else None
+
+    def _attention_of(self, rope: Task, pending: Sequence[Task | Transfer]) -> Task | None:
+        """The next step, if it alone uses these queries, and attends to the cache that rope writes."""
+        step, queries = pending[-1] if pending else None, rope.node.output
+        if not isinstance(step, Task) or step.node.op != "attention" or step.shares != rope.shares:
+            return None
+        alone = queries not in self._kept and self._readers[queries] == [step.node]
+        return step if alone and step.node.inputs[1] in rope.node.inputs else None
 
     def _projection(self, first: Task, pending: list[Task | Transfer]) -> list[Task]:
         tasks: list[Task] = []

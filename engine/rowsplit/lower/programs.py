@@ -11,6 +11,7 @@ from rowsplit.lower.memory import Layout, lay_out, lives
 from rowsplit.ops.common.builder import BODY, SAMPLE
 from rowsplit.ops.common.site import Holdings, Site
 from rowsplit.ops.common.tables import DRAWS, STEP, table_bytes
+from rowsplit.ops.matmul.matvec import linked
 from rowsplit.ops.table import OPS
 from rowsplit.program import FENCES, INBOXES, Arena, Buffer, HostExchange, Launch, Program
 from rowsplit.step import Limits
@@ -150,4 +151,4 @@ class Lowering:
                 run.append(reference_launch(site, step.tasks[0], self._sections))
             else:
                 run += OPS[step.op].launches(site, step.tasks)
-        return run
+        return linked(site, run)

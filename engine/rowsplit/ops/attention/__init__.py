@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rowsplit.ops.attention.variants import variant_for
+from rowsplit.ops.attention.variants import launches
 from rowsplit.ops.common.builder import Builder
 from rowsplit.ops.common.op import Call, Floats, Op
 from rowsplit.ops.common.site import Site
@@ -50,8 +50,7 @@ def _reference(call: Call) -> Floats:
 
 
 def _launches(site: Site, tasks: Sequence[Task]) -> list[Launch]:
-    (task,) = tasks
-    return [variant_for(site, task)(site, task)]
+    return launches(site, tasks[-1], tasks[0] if len(tasks) > 1 else None)
 
 
 OP = Op(_reference, _launches)

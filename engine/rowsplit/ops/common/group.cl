@@ -11,6 +11,23 @@ INLINE uint swap_bits(const uint value, const int lane_mask) {
 }
 INLINE float swap(const float value, const int lane_mask) { return as_float(swap_bits(as_uint(value), lane_mask)); }
 
+// The value of lane `which` among each `lanes` neighbours.
+INLINE uint from_lane(const uint value, const int which, const int lanes) {
+  uint other;
+  asm volatile("shfl.sync.idx.b32 %0, %1, %2, %3, -1;" : "=r"(other) : "r"(value), "r"(which), "r"((32 - lanes) << 8 | 31));
+  return other;
+}
+
+INLINE void warp_barrier(void) { asm volatile("bar.warp.sync -1;" ::: "memory"); }
+
+INLINE uint local_address(__local const uchar *at) {
+#if CUDA
+  return (uint)__cvta_generic_to_shared(at);
+#else
+  return (uint)(size_t)at;
+#endif
+}
+
 #define GROUP_REDUCTION(name, how)                                           \
   INLINE float name(float value, __local float *scratch) {                   \
     UNROLLED for (int mask = 16; mask; mask >>= 1) {                         \
@@ -25,17 +42,24 @@ INLINE float swap(const float value, const int lane_mask) { return as_float(swap
     return value;                                                            \
   }
 
-// Whether this group is the last of `groups` to get here; if so it may read what the others wrote,
-// with read_fresh. The counter is left at zero.
-INLINE bool arrives_last(__global uint *counter, const int groups, __local float *scratch) {
+// Whether the caller is the last of `count` to get here; if so it may read what the others wrote, with
+// read_fresh. The counter is left at zero.
+INLINE bool counts_last(__global uint *counter, const int count) {
+  uint before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(count - 1) : "memory");
+  return before == count - 1;
+}
+INLINE bool group_arrives_last(__global uint *counter, const int groups, __local float *scratch) {
   group_barrier();
-  if (local_id() == 0) {
-    uint before;
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(groups - 1) : "memory");
-    scratch[0] = before == groups - 1;
-  }
+  if (local_id() == 0) scratch[0] = counts_last(counter, groups);
   group_barrier();
   return scratch[0] != 0.0f;
+}
+INLINE bool warp_arrives_last(__global uint *counter, const int warps) {
+  warp_barrier();
+  const bool last = from_lane(local_id() % 32 == 0 && counts_last(counter, warps), 0, 32);
+  warp_barrier();
+  return last;
 }
 INLINE float4 read_fresh(__global const float4 *at) {
   float x, y, z, w;

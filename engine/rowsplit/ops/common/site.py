@@ -52,6 +52,7 @@ def kernel(
 
 
 SCALAR = ("common/scalar.cl", "common/two_to.cl")
+TENSOR_CORE = (*SCALAR, "common/group.cl", "common/tensor_core.cl")
 LANES = ("common/lanes.cl", "common/two_to.cl")
 
 

@@ -1,6 +1,7 @@
-// Multiplies 64 columns: a warp's 16 rows of weights, in registers, by TOKENS tokens in local memory
-// as pack_halves.cl lays them out. With WARPGROUPS (sm_90a) four warps issue it together and it runs
-// behind them: it may still be reading its operands until the next call returns, or `settle` does.
+// Multiplies a warp's 16 rows, in registers, by up to WIDTH columns in local memory, 16 positions at a time.
+// There a column is 64 halves, whose 16-byte pieces are swizzled by the column's low bits. With WARPGROUPS (sm_90a)
+// four warps issue a batch of multiplies together and it runs behind them, reading its operands, until
+// the next batch has ended or `settle` returns.
 
 #if WARPGROUPS
 #define SUMS_8(n) "+f"(s[n]), "+f"(s[n + 1]), "+f"(s[n + 2]), "+f"(s[n + 3]), "+f"(s[n + 4]), "+f"(s[n + 5]), "+f"(s[n + 6]), "+f"(s[n + 7])
@@ -11,54 +12,78 @@
 #define FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define FIRST_30 FIRST_8 ", %8, %9" DECADE(1) DECADE(2)
 #define FIRST_60 FIRST_30 DECADE(3) DECADE(4) DECADE(5)
-#if TOKENS == 16
-#define SHAPE "m64n16k16.f32.f16.f16 {" FIRST_8 "}, {%8, %9, %10, %11}, %12"
-#define SUMS SUMS_8(0)
-#elif TOKENS == 32
-#define SHAPE "m64n32k16.f32.f16.f16 {" FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15}, {%16, %17, %18, %19}, %20"
-#define SUMS SUMS_16(0)
-#elif TOKENS == 64
-#define SHAPE "m64n64k16.f32.f16.f16 {" FIRST_30 ", %30, %31}, {%32, %33, %34, %35}, %36"
-#define SUMS SUMS_32(0)
-#elif TOKENS == 128
-#define SHAPE "m64n128k16.f32.f16.f16 {" FIRST_60 ", %60, %61, %62, %63}, {%64, %65, %66, %67}, %68"
-#define SUMS SUMS_64(0)
+#define FIRST_128 FIRST_60 DECADE(6) DECADE(7) DECADE(8) DECADE(9) DECADE(10) DECADE(11) ", %120, %121, %122, %123, %124, %125, %126, %127"
+#define SUMS_128(n) SUMS_64(n), SUMS_64(n + 64)
+#define SUMS_OF(count) SUMS_##count(0)
+#if WIDTH == 16
+#define SUMS SUMS_OF(8)
+#elif WIDTH == 32
+#define SUMS SUMS_OF(16)
+#elif WIDTH == 64
+#define SUMS SUMS_OF(32)
+#elif WIDTH == 128
+#define SUMS SUMS_OF(64)
 #else
-#define SHAPE                                                                                              \
-  "m64n256k16.f32.f16.f16 {" FIRST_60 DECADE(6) DECADE(7) DECADE(8) DECADE(9) DECADE(10) DECADE(11)       \
-  ", %120, %121, %122, %123, %124, %125, %126, %127}, {%128, %129, %130, %131}, %132"
-#define SUMS SUMS_64(0), SUMS_64(64)
+#define SUMS SUMS_OF(128)
 #endif
 
 // Rows of 128 swizzled bytes, with 1024 bytes from one eight of them to the next.
-INLINE ulong describe(const uint address) { return 1ull << 62 | 64ull << 32 | 1u << 16 | address >> 4; }
+INLINE ulong describe(const uint address) { return 1ull << 62 | 64ull << 32 | 64u << 16 | address >> 4; }
 
-INLINE void multiply_64(float *s, uint *left, const uint right) {
-  UNROLLED for (int i = 0; i < 16; i++) asm volatile("" : "+r"(left[i]));
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  UNROLLED for (int k = 0; k < 4; k++)
-    asm volatile("wgmma.mma_async.sync.aligned." SHAPE ", 1, 1, 1, 0;"
-                 : SUMS
-                 : "r"(left[4 * k]), "r"(left[4 * k + 1]), "r"(left[4 * k + 2]), "r"(left[4 * k + 3]), "l"(describe(right + 32 * k)));
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-  asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+INLINE void begin_batch(uint *left, const int words) {
+  UNROLLED for (int i = 0; i < words; i++) asm volatile("" : "+r"(left[i]));
+  asm volatile("wgmma.fence.sync.aligned;");
 }
 
+#define MULTIPLY(width, count, operands, transposed, place)                                                   \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32.f16.f16 {" operands ", 1, 1, 1, " #transposed ";" \
+               : SUMS_OF(count) : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(describe(right) + (place)))
+#define OPERANDS_64 FIRST_30 ", %30, %31}, {%32, %33, %34, %35}, %36"
+
+INLINE void multiply_16(float *s, const uint *left, const uint right, const int k, const int width) {
+  if (width == 16) MULTIPLY(16, 8, FIRST_8 "}, {%8, %9, %10, %11}, %12", 0, 2 * k);
+  if (width == 32) MULTIPLY(32, 16, FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15}, {%16, %17, %18, %19}, %20", 0, 2 * k);
+  if (width == 64) MULTIPLY(64, 32, OPERANDS_64, 0, 2 * k);
+  if (width == 128) MULTIPLY(128, 64, FIRST_60 ", %60, %61, %62, %63}, {%64, %65, %66, %67}, %68", 0, 2 * k);
+  if (width == 256) MULTIPLY(256, 128, FIRST_128 "}, {%128, %129, %130, %131}, %132", 0, 2 * k);
+}
+
+INLINE void multiply_16_transposed(float *s, const uint *left, const uint right, const int k) { MULTIPLY(64, 32, OPERANDS_64, 1, 128 * k); }
+
+INLINE void end_batch(void) { asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;"); }
 INLINE void settle(float *s) { asm volatile("wgmma.wait_group.sync.aligned 0;" : SUMS : : "memory"); }
+
+// Keeps the compiler from moving arithmetic on these sums into a batch.
+INLINE void hold(float *s) { asm volatile("" : SUMS); }
+
+// Lets the multiplies see what this work-item has put in local memory.
+INLINE void publish(void) { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 #else
-INLINE void multiply_64(float *sums, uint *left, const uint right) {
-  const int lane = local_id() % 32, token = lane % 8 + lane / 16 * 8;
-  UNROLLED for (int k = 0; k < 4; k++) {
-    const uint address = right + token * 128 + ((2 * k + lane / 8 % 2) ^ lane % 8) * 16;
-    UNROLLED for (int pair = 0; pair < TOKENS / 16; pair++) {
-      uint a, b, c, d;
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "r"(address + pair * 2048));
-      mma(sums + 8 * pair, left + 4 * k, a, b);
-      mma(sums + 8 * pair + 4, left + 4 * k, c, d);
-    }
+INLINE void multiply_16(float *sums, const uint *left, const uint right, const int k, const int width) {
+  const int lane = local_id() % 32;
+  const uint address = right + (lane % 8 + lane / 16 * 8) * 128 + ((2 * k + lane / 8 % 2) ^ lane % 8) * 16;
+  UNROLLED for (int pair = 0; pair < width / 16; pair++) {
+    uint four[4];
+    load_blocks(four, address + pair * 2048, false);
+    mma(sums + 8 * pair, left, four[0], four[1]);
+    mma(sums + 8 * pair + 4, left, four[2], four[3]);
   }
 }
 
-INLINE void settle(float *sums) {}
+// For 64 columns, where it is each position that has 64 neighbouring halves.
+INLINE void multiply_16_transposed(float *sums, const uint *left, const uint right, const int k) {
+  const int lane = local_id() % 32;
+  UNROLLED for (int pair = 0; pair < 4; pair++) {
+    uint four[4];
+    load_blocks(four, right + (16 * k + lane % 16) * 128 + ((2 * pair + lane / 16) ^ lane % 8) * 16, true);
+    mma(sums + 8 * pair, left, four[0], four[1]);
+    mma(sums + 8 * pair + 4, left, four[2], four[3]);
+  }
+}
+
+#define begin_batch(left, words)
+#define end_batch()
+#define settle(sums)
+#define hold(sums)
+#define publish()
 #endif

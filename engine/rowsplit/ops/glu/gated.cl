@@ -1,6 +1,12 @@
 // The gate of a feed-forward block, for the glu kernel and for the matmuls that fuse it.
 
-INLINE real times_sigmoid(const real factor, const real x) { return factor / (1.0f + two_to(-LOG2_E * x)); }
+INLINE real times_sigmoid(const real factor, const real x) {
+#if CUDA  // Good to 2 units in the last place, as OpenCL's division is, and far shorter than CUDA's own.
+  return __fdividef(factor, 1.0f + two_to(-LOG2_E * x));
+#else
+  return factor / (1.0f + two_to(-LOG2_E * x));
+#endif
+}
 
 INLINE real gated(const real gate, const real up) {
 #if defined(GATE_GELU)

@@ -8,14 +8,14 @@ import numpy as np
 from rowsplit.ops.common.builder import Builder, size_of
 from rowsplit.ops.common.op import Call, Floats, Op
 from rowsplit.ops.common.site import Site
-from rowsplit.ops.matmul import cpu, gpu, tensor_core
+from rowsplit.ops.matmul import cpu, hopper, matvec, tensor_core, tiled
 from rowsplit.ops.matmul.projection import Projection
 from rowsplit.program import Launch
 from rowsplit.weights.formats import TILE_ROWS
 from rowsplit_partition.graph import Signature, Value
 from rowsplit_partition.plan import Task
 
-VARIANTS = (cpu.launches, gpu.matvec, tensor_core.launches, gpu.tiled)
+VARIANTS = (cpu.launches, matvec.launches, hopper.launches, tensor_core.launches, tiled.launches)
 """Best first. Each gives no launches where it does not apply; the last applies everywhere."""
 
 

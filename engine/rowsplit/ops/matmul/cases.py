@@ -59,9 +59,9 @@ def _residual(bench: Bench, type_name: str, rows: int, columns: int, bias: bool 
     )
 
 
-def _block(bench: Bench, type_name: str) -> tuple[Value, ...]:
-    x = bench.input(Axis("embed", 96))
-    return (add(bench, x, _product(bench, _gated(bench, x, type_name, 1280), type_name, *x.axes)),)
+def _block(bench: Bench, type_name: str, width: int, hidden: int) -> tuple[Value, ...]:
+    x = bench.input(Axis("embed", width))
+    return (add(bench, x, _product(bench, _gated(bench, x, type_name, hidden), type_name, *x.axes)),)
 
 
 def _case(name: str, build: "partial[tuple[Value, ...]]", type_name: str, *, large: bool = False) -> Case:
@@ -85,6 +85,10 @@ CASES = (
     *(_typed("203 rows", _plain, name, rows=203, columns=_awkward_columns(name)) for name in FORMATS),
     _typed("17 rows of one block, near 1e5", _plain, "Q8_0", rows=17, columns=32, spread=100_000),
     _typed("20003 rows", _plain, "Q8_0", rows=20003, columns=32),
+    replace(
+        _typed("9001 rows of whole chunks", _plain, "Q8_0", rows=9001, columns=256), steps=tokens(100, 300)
+    ),
+    _typed("whole chunks and residual", _residual, "F16", rows=200, columns=1152),
     _case(
         "norm, three types, biases",
         partial(_qkv, columns=512, heads=6, kv_heads=2, size=48, bias=True),
@@ -97,7 +101,10 @@ CASES = (
         _typed("over the largest allocation", _residual, "F16", rows=4003, columns=1126, bias=True),
         max_allocation_bytes=4 << 20,
     ),
-    _typed("a whole block, summed over sessions", _block, "F16"),
+    _typed("a whole block, summed over sessions", _block, "F16", width=96, hidden=1280),
+    replace(
+        _typed("a block large enough for rings", _block, "Q4_0", width=1120, hidden=10240), steps=tokens(1)
+    ),
     _case(
         "8B QKV", partial(_qkv, columns=4096, heads=32, kv_heads=8, size=128, bias=False), "Q4_K", large=True
     ),

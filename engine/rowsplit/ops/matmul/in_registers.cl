@@ -8,8 +8,9 @@ INLINE word word_at(const format f, const block b, const int offset) { return b[
 INLINE real half_at(const format f, const block b, const int offset) { return from_half(b[offset / 4] >> 8 * (offset & 2)); }
 
 // A weight is read once a step, so it should not push the activations out of the first-level cache.
+// With a ring it comes from local memory.
 INLINE uint4 read_once(__global const uchar *at) {
-#if NVIDIA >= 70
+#if NVIDIA >= 70 && !RING_BYTES
   uint x, y, z, w;
   asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(at));
   return make_uint4(x, y, z, w);

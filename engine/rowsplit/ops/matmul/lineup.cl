@@ -1,7 +1,8 @@
 // Sorts the step's (token, slot) pairs by expert into tiles of up to TOKENS, as part.cl reads them. One
 // work-group does it all. The order within an expert is left to chance, and changes no result.
+// `places` says where each pair went, counting TOKENS for each tile.
 
-KERNEL line_up(__global int *lineup, __global const float *routing, int pitch, __global const int *counts, int count_at) {
+KERNEL line_up(__global int *lineup, __global int *places, __global const float *routing, int pitch, __global const int *counts, int count_at) {
   LOCAL_ARRAY int totals[EXPERTS], first_tiles[EXPERTS], placed[EXPERTS];
   const int pairs = counts[count_at] * USED;
   launch_next();
@@ -23,5 +24,6 @@ KERNEL line_up(__global int *lineup, __global const float *routing, int pitch, _
   for (int pair = local_id(); pair < pairs; pair += GROUP_SIZE) {
     const int expert = EXPERT_OF(pair), place = atomic_add(placed + expert, 1);
     lineup[3 + (first_tiles[expert] + place / TOKENS) * (2 + TOKENS) + place % TOKENS] = pair;
+    places[pair] = first_tiles[expert] * TOKENS + place;
   }
 }

@@ -51,6 +51,8 @@ class Tiles:
     count: int
     launches: list[Launch]
     arguments: tuple[Argument, ...]
+    places: str | None = None
+    """For experts, each item's place in the tiles."""
 
 
 @dataclass(frozen=True)
@@ -153,10 +155,10 @@ class Projection:
         lineup = site.scratch("lineup", 4 * (1 + count * (2 + size)))
         shape: dict[str, Any] = {"EXPERTS": routing.experts, "USED": routing.used, "TOKENS": size}
         chosen = kernel("line_up", "matmul/lineup.cl", group_size=site.device.group_size(1024), **shape)
-        launch = site.launch(
-            chosen, (1,), f"line up {self.label}", lineup, routing.buffer, routing.pitch, *site.counts
-        )
-        return Tiles(count, [launch], (*site.counts, lineup, *self.one_token_experts[1:]))
+        places = site.scratch("places", 4 * items)
+        arguments = (lineup, places, routing.buffer, routing.pitch, *site.counts)
+        launch = site.launch(chosen, (1,), f"line up {self.label}", *arguments)
+        return Tiles(count, [launch], (*site.counts, lineup, *self.one_token_experts[1:]), places)
 
     def files(self, block: str) -> tuple[str, ...]:
         """The decoders over the given kind of block, and what all the matmul kernels share."""
@@ -186,12 +188,13 @@ class Projection:
                 return counts
             limit *= 1.02
 
+    def destination(self, part: Part) -> tuple[str, int, int]:
+        return self.site.destination(part.out) if isinstance(part.out, Task) else part.out
+
     def arguments(self, groups: Sequence[int]) -> list[Argument]:
         """PARTS_ARGUMENTS, given the work-groups of each served part."""
         found: list[Argument] = []
         for part, count in zip(self.parts, [*groups, 0], strict=False):
-            out, first, out_pitch = (
-                self.site.destination(part.out) if isinstance(part.out, Task) else part.out
-            )
+            out, first, out_pitch = self.destination(part)
             found += [part.weights, part.bias, out, first + part.skipped, part.rows, out_pitch, count]
         return [*found, *[None, None, None, 0, 0, 0, 0] * (MOST_PARTS - len(self.parts)), self.residual]

@@ -54,8 +54,8 @@ KERNEL tiled(PARTS_ARGUMENTS, __global const float *x, int x_first, int x_pitch,
   UNROLLED for (int i = 0; i < 16; i++) {
     const int item = ITEM(4 * down + i / 4), row = first_row + 4 * across + i % 4;
     if (4 * down + i / 4 >= item_count) continue;
-    finish(p, up, residual, item, row, sums[i / 4][i % 4], sums[i / 4][4 + i % 4]);
-    if (!GATED) finish(p, up, residual, item, row + BANK, sums[i / 4][4 + i % 4], 0.0f);
+    finish(p, up, residual_of(p, residual, item, row), item, row, sums[i / 4][i % 4], sums[i / 4][4 + i % 4]);
+    if (!GATED) finish(p, up, residual_of(p, residual, item, row + BANK), item, row + BANK, sums[i / 4][4 + i % 4], 0.0f);
   }
   group_barrier();  // Without it, PoCL 7 miscompiles the branches above.
 }

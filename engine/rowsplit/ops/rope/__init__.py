@@ -12,7 +12,7 @@ from rowsplit.ops.common.site import SCALAR, Site, kernel, pitch
 from rowsplit.ops.common.tables import PAGE_TOKENS, STEP
 from rowsplit.ops.rms_norm import normed
 from rowsplit.ops.rope.cache import cache_defines, encoded, is_quantized
-from rowsplit.program import Launch
+from rowsplit.program import Argument, Launch
 from rowsplit_partition.graph import Signature, Value
 from rowsplit_partition.plan import Task
 
@@ -95,44 +95,58 @@ def _reference(call: Call) -> Floats:
     return rotated(q, "q_norm")
 
 
-def _launches(site: Site, tasks: Sequence[Task]) -> list[Launch]:
-    (task,) = tasks
-    node, device = task.node, site.device
-    k, v, q, cache, turns = node.inputs[:5]
-    given = _optional(node.inputs, node.attributes, site.limits.context)
+ROTATE_FILES = ("common/tables.cl", "rope/cache.cl", "rope/rotate.cl")
+
+
+def head_items(head_dim: int, group_size: int) -> int:
+    """The work-items that share a head in rotate.cl."""
+    return min(group_size, 1 << (head_dim // 2 - 1).bit_length())
+
+
+def rotation_arguments(site: Site, task: Task) -> tuple[Argument, ...]:
+    """ROTATION_ARGUMENTS in rotate.cl."""
+    attributes, (k, v, q, _, turns) = task.node.attributes, task.node.inputs[:5]
+    given = _optional(task.node.inputs, attributes, site.limits.context)
+    return (
+        *(site.buffer(task, value) for value in (q, k, v)),
+        *(site.optional(task, given.get(name)) for name in ("q_norm", "k_norm")),
+        *(int(attributes["norm_values"]), float(attributes["epsilon"])),
+        *(site.buffer(task, turns), site.optional(task, given.get("divisors")), turns.width),
+        *(float(attributes["magnitude"]), int(attributes["halved"])),
+    )
+
+
+def rope_launch(site: Site, task: Task, out: str) -> Launch:
+    device, (k, _, q, cache) = site.device, task.node.inputs[:4]
     heads, kv_heads = task.part(q, site.rank), task.part(k, site.rank)
     group_size = device.group_size(256)
-    head_items = min(group_size, 1 << (q.axes[-1].size // 2 - 1).bit_length())
-    group_heads = group_size // head_items * (1 if site.rows <= 32 else 4)
+    items = head_items(q.axes[-1].size, group_size)
+    group_heads = group_size // items * (1 if site.rows <= 32 else 12)
     if device.kind == "cpu":
         # Heads that are to be quantized wait in local memory.
         group_heads = 8 if is_quantized(cache) else 32
     chosen = kernel(
         "rope",
-        *(*SCALAR, "common/tables.cl", "rope/cache.cl", "rope/rope.cl"),
+        *(*SCALAR, *ROTATE_FILES, "rope/rope.cl"),
         group_size=group_size,
+        resident=4 if device.sm else 1,
         **cache_defines(device, cache),
-        HEAD_ITEMS=head_items,
+        HEAD_ITEMS=items,
         GROUP_HEADS=group_heads,
     )
-    return [
-        site.launch(
-            chosen,
-            (-(-(len(heads) + 2 * len(kv_heads)) // group_heads), site.rows),
-            node.output.name,
-            *(site.buffer(task, value) for value in (node.output, q, k, v, cache)),
-            *(site.optional(task, given.get(name)) for name in ("q_norm", "k_norm")),
-            *(
-                int(node.attributes["norm_values"]),
-                float(node.attributes["epsilon"]),
-                site.buffer(task, turns),
-            ),
-            *(site.optional(task, given.get("divisors")), turns.width),
-            *(float(node.attributes["magnitude"]), int(node.attributes["halved"])),
-            *(heads.start, len(heads), kv_heads.start, len(kv_heads), pitch(q), pitch(k)),
-            *(cache.source.slots(site.limits) // PAGE_TOKENS, cache.source.window, STEP),
-        )
-    ]
+    return site.launch(
+        chosen,
+        (-(-(len(heads) + 2 * len(kv_heads)) // group_heads), site.rows),
+        task.node.output.name,
+        *(out, site.buffer(task, cache), *rotation_arguments(site, task)),
+        *(heads.start, len(heads), kv_heads.start, len(kv_heads), pitch(q), pitch(k)),
+        *(cache.source.slots(site.limits) // PAGE_TOKENS, cache.source.window, STEP),
+    )
+
+
+def _launches(site: Site, tasks: Sequence[Task]) -> list[Launch]:
+    (task,) = tasks
+    return [rope_launch(site, task, site.homes[task.node.output])]
 
 
 OP = Op(_reference, _launches)

@@ -1,0 +1,203 @@
+// Flash attention for a few tokens on NVIDIA's tensor cores, from sm_80.
+//
+// Group (slice of a batch of HEADS query heads, share, token) has a share of the context, whose size depends
+// on its length alone, and the last group merges the shares. Warps take runs of 16 keys in turn, straight from
+// the cache: the order of dimensions within a product is free, so each lane loads whole 16-byte pieces.
+// Keys and dimensions are the rows of the multiplies, and the heads are their 8 columns.
+//
+// The sums of a large head do not fit a warp's registers, so a group makes a slice of VALUE_DIM of them, and
+// scores the keys for itself. A head is padded to KEY_DIM with zeros in its query.
+//
+// With ROTATES, which is for one token, each group first does the part of rope that it needs. Groups that
+// need the same write the same.
+
+#define KEY_DIM (CEIL_DIV(HEAD_DIM, 32) * 32)
+#define SLICES (KEY_DIM / VALUE_DIM)
+#define PIECE (VALUE_DIM % 64 ? 4 : 8)  // neighbouring dimensions of a value that one lane loads
+#define WARPS (GROUP_SIZE / 32)
+#define PADDED(dim) (KEY_DIM != HEAD_DIM && !IN_HEAD(dim))
+
+// A partial result is the slice's sums in fours, and then a four that begins with its top and total.
+#define FOURS (VALUE_DIM / 4)
+#define PARTIAL_FOURS (FOURS + 1)
+
+// Lane 4 g + t has a part of the query of head g, and of the results of heads 2 t and 2 t + 1.
+typedef struct {
+  uint query[KEY_DIM / 8];
+  float top[2], total[2], sums[VALUE_DIM / 16][4];
+} batch;
+
+INLINE void begin_batch(batch *b, __global const float *q, const bool present, const float scale) {
+  UNROLLED for (int k = 0; k < KEY_DIM / 16; k++) {
+    const int dim = k / 2 * 32 + local_id() % 4 * 8 + k % 2 * 4;
+    const float4 four = present && !PADDED(dim) ? *(__global const float4 *)(q + dim) : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+    b->query[2 * k] = half_pair(four.x * scale, four.y * scale), b->query[2 * k + 1] = half_pair(four.z * scale, four.w * scale);
+  }
+  UNROLLED for (int i = 0; i < VALUE_DIM / 4; i++) b->sums[i / 4][i % 4] = 0.0f;
+  b->top[0] = b->top[1] = NO_SCORE, b->total[0] = b->total[1] = 0.0f;
+}
+
+INLINE uint transposed(uint pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// A run's keys and values, as this lane's parts of left operands.
+typedef struct {
+  uint keys[2][KEY_DIM / 8], values[4][VALUE_DIM / 16];
+} run;
+
+// Slots past the `final` one may hold anything, a NaN too, so that one is read in their place.
+INLINE void load_run(run *r, __global const ushort *page, const int first, const int final, const int slice) {
+  const int g = local_id() % 32 / 4, t = local_id() % 4, skipped = QUANTIZED ? first % PAGE_TOKENS : 0;
+  page += QUANTIZED ? 0 : first % PAGE_TOKENS * HEAD_DIM;
+  UNROLLED for (int i = 0; i < KEY_DIM / 16; i++) {
+    const int key = skipped + LEAST(i % 2 * 8 + g, final), dim = i / 2 * 32 + 8 * t;
+    LOAD_PIECE(r->keys[i % 2] + i / 2 * 4, page, KEY, key, PADDED(dim) ? 0 : dim, 8);
+  }
+  UNROLLED for (int i = 0; i < VALUE_DIM / (2 * PIECE); i++) {
+    const int key = skipped + LEAST(2 * t + i % 2 + i / 2 % 2 * 8, final), dim = slice * VALUE_DIM + (i / 4 * 8 + g) * PIECE;
+    LOAD_PIECE(r->values[i % 4] + i / 4 * (PIECE / 2), page, VALUE, key, PADDED(dim) ? 0 : dim, PIECE);
+  }
+}
+
+// Adds the run's keys from `lowest` to `final`.
+INLINE void add_run(batch *b, const run *r, const int lowest, const int final) {
+  float chains[2][4] = {{0.0f}}, scores[4];
+  UNROLLED for (int k = 0; k < KEY_DIM / 16; k++) {
+    const uint left[4] = {r->keys[0][2 * k], r->keys[1][2 * k], r->keys[0][2 * k + 1], r->keys[1][2 * k + 1]};
+    mma(chains[k % 2], left, b->query[2 * k], b->query[2 * k + 1]);
+  }
+  UNROLLED for (int i = 0; i < 4; i++) {
+    const int key = local_id() % 32 / 4 + i / 2 * 8;
+    scores[i] = key <= final && (!WINDOW || key >= lowest) ? chains[0][i] + chains[1][i] : -INFINITY;
+  }
+  float tops[2] = {larger(b->top[0], larger(scores[0], scores[2])), larger(b->top[1], larger(scores[1], scores[3]))};
+  UNROLLED for (int i = 0; i < 6; i++) tops[i % 2] = larger(tops[i % 2], swap(tops[i % 2], 4 << i / 2));
+  UNROLLED for (int head = 0; head < 2; head++) {
+    const float fade = two_to(b->top[head] - tops[head]);
+    scores[head] = two_to(scores[head] - tops[head]), scores[head + 2] = two_to(scores[head + 2] - tops[head]);
+    b->top[head] = tops[head], b->total[head] = mul_add(b->total[head], fade, scores[head] + scores[head + 2]);
+    UNROLLED for (int i = 0; i < VALUE_DIM / 8; i++) b->sums[i / 2][i % 2 * 2 + head] *= fade;
+  }
+  const uint low = transposed(half_pair(scores[0], scores[1])), high = transposed(half_pair(scores[2], scores[3]));
+  UNROLLED for (int i = 0; i < VALUE_DIM / 16; i++) {
+    uint left[4];
+    UNROLLED for (int j = 0; j < 4; j++) left[j] = pick_bytes(r->values[j & 2][i], r->values[j | 1][i], j % 2 ? 0x7632 : 0x5410);
+    mma(b->sums[i], left, low, high);
+  }
+}
+
+INLINE void store_partial(__local float4 *to, batch *b, const int count) {
+  const int g = local_id() % 32 / 4;
+  UNROLLED for (int i = 0; i < 6; i++) b->total[i % 2] += swap(b->total[i % 2], 4 << i / 2);
+  UNROLLED for (int own = 0; own < 2; own++) {
+    const int head = local_id() % 4 * 2 + own;
+    if (head >= count) continue;
+    UNROLLED for (int i = 0; i < VALUE_DIM / 16; i += 2)
+      to[head * PARTIAL_FOURS + (i / (PIECE / 2) * 8 + g) * (PIECE / 4) + i % (PIECE / 2) / 2] =
+          make_float4(b->sums[i][own], b->sums[i][2 + own], b->sums[i + 1][own], b->sums[i + 1][2 + own]);
+    if (g == 0) to[head * PARTIAL_FOURS + FOURS] = make_float4(b->top[own], b->total[own], 0.0f, 0.0f);
+  }
+}
+
+// Adds `count` more partial results, of which those from `live` on are left out.
+INLINE void merge(float4 *sums, float4 *scales, const float4 *more, const float4 *more_scales, const int count, const int live) {
+  float top = scales->x;
+  UNROLLED for (int i = 0; i < count; i++) top = larger(top, more_scales[i].x);
+  const float fade = two_to(scales->x - top);
+  *sums = make_float4(sums->x * fade, sums->y * fade, sums->z * fade, sums->w * fade);
+  *scales = make_float4(top, scales->y * fade, 0.0f, 0.0f);
+  UNROLLED for (int i = 0; i < count; i++) {
+    const float by = i < live ? two_to(more_scales[i].x - top) : 0.0f;
+    *sums = make_float4(mul_add(more[i].x, by, sums->x), mul_add(more[i].y, by, sums->y), mul_add(more[i].z, by, sums->z), mul_add(more[i].w, by, sums->w));
+    scales->y = mul_add(more_scales[i].y, by, scales->y);
+  }
+}
+
+// Writes a four of a head's slice. `out` and `sinks` begin at the group's first head.
+INLINE void finish(__global float *out, __global const float *sinks, const int head, const int four, const float4 sums, const float4 scales) {
+  const float by = 1.0f / (SINKS ? scales.y + two_to(sinks[head] * LOG2_E - scales.x) : scales.y);
+  if (!PADDED(4 * four)) ((__global float4 *)(out + head * HEAD_DIM))[four] = make_float4(sums.x * by, sums.y * by, sums.z * by, sums.w * by);
+}
+
+#if ROTATES
+KERNEL attend(ATTENTION_ARGUMENTS, __global float4 *shares, __global uint *counters, ROTATION_ARGUMENTS, int first_kv_head) {
+  LOCAL_ARRAY float rotation[ROTATION_FLOATS];
+#else
+KERNEL attend(ATTENTION_ARGUMENTS, __global float4 *shares, __global uint *counters) {
+#endif
+  LOCAL_ARRAY float4 partial[WARPS][HEADS * PARTIAL_FOURS];
+  LOCAL_ARRAY float scratch[1];
+  const int token = group_id(2), batches = CEIL_DIV(fan_out, HEADS), skipped = group_id(0) / SLICES % batches * HEADS;
+  const int slice = group_id(0) % SLICES, kv_head = group_id(0) / SLICES / batches, own_share = group_id(1);
+  SERVED_HEADS(kv_head);
+  const int count = LEAST(HEADS, served - skipped), warp = local_id() / 32, own_head = local_id() % 32 / 4;
+  launch_next();
+  const int length = token < token_count(step) ? position_of(step, token) + 1 : 0, lowest = LOWEST_KEY(length - 1), begin = lowest & -16;
+  const int share = MOST(LEAST_SHARE, CEIL_DIV(length - begin, 16 * WARPS * group_count(1)) * 16 * WARPS), used = CEIL_DIV(length - begin, share);
+  if (count <= 0 || own_share >= used) {
+    if (group_id(0) + own_share + token == 0) await_previous();
+    return;
+  }
+  __global const int *table = TABLE_OF(token);
+  const int end = LEAST(length, begin + (own_share + 1) * share);
+  const size_t at = (size_t)token * pitch + (served_first + skipped) * HEAD_DIM;
+  int first = begin + own_share * share + 16 * warp, page = table[LEAST(first, end - 1) / PAGE_TOKENS];
+  batch b;
+  run r;
+#if ROTATES
+  // Earlier tokens' keys need not wait for the kernel before this one.
+  if (first < end) load_run(&r, cache + (size_t)page * PAGE_HALVES, first, end - 1 - first, slice);
+  __global ushort *last_page = (__global ushort *)cache + (size_t)table[(length - 1) / PAGE_TOKENS] * PAGE_HALVES;
+  prepare_angles(rotation, length - 1, ROTATION);
+  await_previous();
+  raw_q += at, k += (first_kv_head + kv_head) * HEAD_DIM, v += (first_kv_head + kv_head) * HEAD_DIM;
+  rotate_heads(rotation, (__global float *)q + at, last_page, (length - 1) % PAGE_TOKENS, 0, count, 1, 0, count + (end == length ? 2 : 0), ROTATION);
+  group_barrier();
+#else
+  // The cache is warmed while the kernel before this one ends; a line that is then written stays coherent.
+  UNROLLED for (int early = first; early < first + 2 * 16 * WARPS; early += 16 * WARPS) {
+    __global const ushort *ahead = cache + (size_t)table[LEAST(early, end - 1) / PAGE_TOKENS] * PAGE_HALVES + (early % PAGE_TOKENS * HEAD_DIM >> QUANTIZED);
+    for (int i = local_id() % 32 * 64; early < end && i < LEAST(16, end - early) * HEAD_DIM >> QUANTIZED; i += 32 * 64)
+      asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" ::"l"(ahead + i), "l"(ahead + (VALUE_AT(0, 0) >> QUANTIZED) + i));
+  }
+  await_previous();
+#endif
+  if (first < end && (!ROTATES || first + 16 >= length)) load_run(&r, cache + (size_t)page * PAGE_HALVES, first, end - 1 - first, slice);
+  begin_batch(&b, q + at + own_head * HEAD_DIM, own_head < count, scale);
+  ROLLED while (first < end) {
+    page = table[LEAST(first + 16 * WARPS, end - 1) / PAGE_TOKENS];
+    add_run(&b, &r, lowest - first, end - 1 - first);
+    if ((first += 16 * WARPS) < end) load_run(&r, cache + (size_t)page * PAGE_HALVES, first, end - 1 - first, slice);
+  }
+  store_partial(partial[warp], &b, count);
+  group_barrier();
+
+  const int place = token * group_count(0) + group_id(0);
+  out += at + slice * VALUE_DIM, sinks += served_first + skipped, shares += (size_t)place * group_count(1) * HEADS * PARTIAL_FOURS;
+  for (int item = local_id(); item < count * FOURS; item += GROUP_SIZE) {
+    const int head = item / FOURS, four = item % FOURS;
+    float4 sums = make_float4(0.0f, 0.0f, 0.0f, 0.0f), scales = make_float4(NO_SCORE, 0.0f, 0.0f, 0.0f), more[WARPS], more_scales[WARPS];
+    UNROLLED for (int i = 0; i < WARPS; i++) more[i] = partial[i][head * PARTIAL_FOURS + four], more_scales[i] = partial[i][head * PARTIAL_FOURS + FOURS];
+    merge(&sums, &scales, more, more_scales, WARPS, WARPS);
+    __global float4 *to = shares + (own_share * HEADS + head) * PARTIAL_FOURS;
+    if (used == 1) finish(out, sinks, head, four, sums, scales);
+    else to[four] = sums;
+    if (used > 1 && four == 0) to[FOURS] = scales;
+  }
+  if (used == 1 || !group_arrives_last(counters + place, used, scratch)) return;
+  for (int item = local_id(); item < count * FOURS; item += GROUP_SIZE) {
+    __global const float4 *from = shares + item / FOURS * PARTIAL_FOURS;
+    float4 sums = make_float4(0.0f, 0.0f, 0.0f, 0.0f), scales = make_float4(NO_SCORE, 0.0f, 0.0f, 0.0f);
+    for (int first_share = 0; first_share < used; first_share += 8) {
+      float4 more[8], more_scales[8];
+      UNROLLED for (int i = 0; i < 8; i++) {
+        __global const float4 *one = from + LEAST(first_share + i, used - 1) * HEADS * PARTIAL_FOURS;
+        more[i] = read_fresh(one + item % FOURS), more_scales[i] = read_fresh(one + FOURS);
+      }
+      merge(&sums, &scales, more, more_scales, 8, used - first_share);
+    }
+    finish(out, sinks, item / FOURS, item % FOURS, sums, scales);
+  }
+}

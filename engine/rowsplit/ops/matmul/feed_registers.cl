@@ -1,0 +1,30 @@
+// Feeds matvec.cl on any GPU: a work-item always has its next span on the way to its registers.
+
+#define FEED_ARGUMENTS
+#define FEED
+
+typedef struct {
+  uint words[SPAN_WORDS];
+  __global const uchar *tile;
+  bool busy;
+} feed;
+
+// Whether this work-item takes turns.
+INLINE bool start_feed(const format f, feed *own, const part p, const part up, __local uchar *memory) {
+  own->tile = turn_weights(f, p, up, 0), own->busy = OWN_SLOT < SPANS(f) && has_tile(p, 0);
+  if (own->busy) fetch_span(f, own->words, own->tile + OWN_SLOT * SPAN_BYTES(f), OWN_SLOT);
+  return true;
+}
+
+// This work-item's part of its row's sum.
+INLINE float take_turn(const format f, feed *own, const part p, const part up, const int turn, __local const uint *staged) {
+  float sum = 0.0f;
+  ROLLED for (int span = OWN_SLOT; own->busy;) {
+    sum = add_span(f, own->words, span, staged, sum);
+    const bool ends_row = (span += SLOTS) >= SPANS(f);
+    if (ends_row) own->tile = turn_weights(f, p, up, turn + 1), own->busy = has_tile(p, turn + 1), span = OWN_SLOT;
+    if (own->busy) fetch_span(f, own->words, own->tile + span * SPAN_BYTES(f), span);
+    if (ends_row) break;
+  }
+  return sum;
+}

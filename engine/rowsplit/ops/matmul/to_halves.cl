@@ -1,0 +1,69 @@
+// Turns a warp's weights, in local memory, into the left operands of tensor-core multiplies.
+//
+// A warp has a tile of 16 rows. With GATED it has 8 rows of gate and the same 8 of up instead, and shares
+// those two tiles with its neighbour. The four lanes of a row work out the scales of a group each.
+
+typedef struct {
+  uint own[2], shared[2];
+} scales;
+
+// Group `group` of a chunk, for this lane's first or second row.
+INLINE block block_of(const format f, __local const uchar *tiles, const int tile_pitch, const int group, const int second) {
+  const int warp = local_id() / 32;
+  const block b = {tiles + (GATED ? (warp & -2) + second : warp) * tile_pitch + (BLOCK_GROUPS(f) == 1 ? group * TILE_BLOCK_BYTES(f) : 0),
+                   local_id() % 32 / 4 + 8 * (GATED ? warp % 2 : second)};
+  return b;
+}
+
+// The second half is the other side's scale, where there is no minimum to hold.
+INLINE uint packed_scales(const format f, const block b, const int group, const int side) {
+  return half_pair(scale(f, b, group, side), HAS_MINIMUM(f) ? -minimum(f, b, group, side) : scale(f, b, group, GROUP_SCALES(f) - 1));
+}
+
+INLINE uint twice(const uint pair, const int high) {
+  uint both;
+  if (high) asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high}; }" : "=r"(both) : "r"(pair));
+  else asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low}; }" : "=r"(both) : "r"(pair));
+  return both;
+}
+
+// Two codes, already set into the mantissas of 1024.0, as two weights.
+INLINE uint weight_pair(const format f, uint pair, const uint packed, const int side) {
+  asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x64006400u + 0x10001u * ZERO(f)));
+  if (HAS_MINIMUM(f)) asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(twice(packed, 0)), "r"(twice(packed, 1)));
+  else asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(twice(packed, side)));
+  return pair;
+}
+
+// This lane's quad of one row and side, into left[0] and left[2].
+INLINE void decode_quad(const format f, uint *left, const block b, const int group, const int side, const uint packed) {
+  const int quad = local_id() & 3;
+#ifdef F16
+  if (f == F16) {
+    const uint2 four = *(__local const uint2 *)byte_at(f, b, 32 * side + 8 * quad);
+    left[0] = four.x, left[2] = four.y;
+    return;
+  }
+#endif
+  if (!QUANTIZED) {
+    left[0] = half_pair(weight(f, b, 0, side, quad, 0), weight(f, b, 0, side, quad, 1));
+    left[2] = half_pair(weight(f, b, 0, side, quad, 2), weight(f, b, 0, side, quad, 3));
+    return;
+  }
+  const uint four = codes(f, b, group, side, quad);
+  left[0] = weight_pair(f, pick_bytes(four, EACH_BYTE(0x64u), 0x4140), packed, side);
+  left[2] = weight_pair(f, pick_bytes(four, EACH_BYTE(0x64u), 0x4342), packed, side);
+}
+
+// The k-th 16 columns of a chunk, which must be decoded in order. `kept` carries two rows' scales along.
+INLINE void decode_16(const format f, uint *left, scales *kept, __local const uchar *tiles, const int tile_pitch, const int k) {
+  const int group = k / 2, own_group = group + local_id() % 4, words = HAS_MINIMUM(f) ? GROUP_SCALES(f) : 1;
+  UNROLLED for (int second = 0; second < 2; second++) {
+    UNROLLED for (int i = 0; i < (QUANTIZED ? words : 0); i++) {
+      if (k % 8 == 0) kept[second].own[i] = packed_scales(f, block_of(f, tiles, tile_pitch, own_group, second), own_group % BLOCK_GROUPS(f), i);
+      if (k % 2 == 0) kept[second].shared[i] = from_lane(kept[second].own[i], group % 4, 4);
+    }
+    decode_quad(f, left + second, block_of(f, tiles, tile_pitch, group, second), group % BLOCK_GROUPS(f), k % 2,
+                QUANTIZED ? kept[second].shared[k % words] : 0);
+  }
+}

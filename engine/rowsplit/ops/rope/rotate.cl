@@ -1,0 +1,113 @@
+// Norms (where there are weights) and rotates one token's queries and keys, and writes its keys and values to
+// the cache. Angles are 32-bit fractions of a turn, so they wrap exactly at any position.
+
+#define PAIRS (HEAD_DIM / 2)
+#define NORM_ITEMS LEAST(HEAD_ITEMS, 16)  // work-items that share a head's sum of squares
+#define HEADS_AT_ONCE (GROUP_SIZE / HEAD_ITEMS)
+#define ROTATION_BATCH (GROUP_SIZE == 1 ? 1 : LEAST(6, CEIL_DIV(GROUP_HEADS, HEADS_AT_ONCE)))
+
+#define ROTATION_ARGUMENTS                                                                                                  \
+  __global const float *raw_q, __global const float *k, __global const float *v, __global const float *q_norm,              \
+      __global const float *k_norm, int norm_values, float epsilon, __global const float *turns, __global const float *divisors, \
+      int rotated_pairs, float magnitude, int halved
+#define ROTATION raw_q, k, v, q_norm, k_norm, norm_values, epsilon, turns, divisors, rotated_pairs, magnitude, halved
+
+// The local memory that the functions below are given: cosines, sines, sums of squares, and heads to quantize.
+#define ROTATION_FLOATS (HEAD_DIM + GROUP_HEADS * (NORM_ITEMS + QUANTIZED * HEAD_DIM))
+
+#if QUANTIZED
+// Writes the block of a key or a value that begins at dimension `first`.
+INLINE void quantize(__global ushort *page, const bool is_value, const int slot, const int first, __local const float *head) {
+  const int end = LEAST(first + BLOCK_DIMS, HEAD_DIM);
+  float most = 0.0f, poison = 0.0f;
+  for (int dim = first; dim < end; dim++) most = larger(most, larger(head[dim], -head[dim])), poison += head[dim] * 0.0f;
+  const float scale = most / 127.0f, inverse = 1.0f / larger(scale, 1e-30f);
+  // A byte cannot be a NaN, so the scale carries it on.
+  page[is_value ? VALUE_SCALE_AT(slot, first) : KEY_SCALE_AT(slot, first)] = to_half(scale + poison);
+  for (int dim = first; dim < end; dim++)
+    ((__global uchar *)page)[is_value ? VALUE_AT(slot, dim) : KEY_AT(slot, dim)] = (uchar)as_uint(head[dim] * inverse + ROUNDER);
+}
+#endif
+
+INLINE void turn(const uint phase, float *cosine, float *sine) {
+  const uint quadrant = (phase + 0x20000000u) >> 30;
+  const float x = (float)(int)(phase - (quadrant << 30)) * 1.46291808e-9f, xx = x * x;
+  const float s = x * mul_add(xx, mul_add(xx, mul_add(xx, mul_add(xx, 1.0f / 362880, -1.0f / 5040), 1.0f / 120), -1.0f / 6), 1.0f);
+  const float c = mul_add(xx, mul_add(xx, mul_add(xx, mul_add(xx, 1.0f / 40320, -1.0f / 720), 1.0f / 24), -0.5f), 1.0f);
+  *cosine = quadrant == 0 ? c : quadrant == 1 ? -s : quadrant == 2 ? -c : s;
+  *sine = quadrant == 0 ? s : quadrant == 1 ? c : quadrant == 2 ? -s : -c;
+}
+
+// It reads only weights, so it may come before await_previous().
+INLINE void prepare_angles(__local float *memory, const int position, ROTATION_ARGUMENTS) {
+  for (int pair = local_id(); pair < rotated_pairs; pair += GROUP_SIZE) {
+    float cosine, sine;
+    turn(position * (uint)((divisors ? turns[pair] / divisors[pair] : turns[pair]) * 4294967296.0f), &cosine, &sine);
+    memory[pair] = cosine * magnitude, memory[PAIRS + pair] = sine * magnitude;
+  }
+}
+
+// `heads` query heads, then `kv_heads` of keys and as many of values, are numbered in one run, and this does
+// `count` of them from `first` on. The pointers are to the first head of each kind; `page` is in its cache.
+INLINE void rotate_heads(__local float *memory, __global float *out, __global ushort *page, const int slot, const int pages,
+                         const int heads, const int kv_heads, const int first, const int count, ROTATION_ARGUMENTS) {
+  __local float *squares = memory + HEAD_DIM, *staged = squares + GROUP_HEADS * NORM_ITEMS;
+#define KV_HEAD(head) ((head) - heads - ((head) < heads + kv_heads ? 0 : kv_heads))
+#define SOURCE(head) ((head) < heads ? raw_q + (head) * HEAD_DIM : ((head) < heads + kv_heads ? k : v) + KV_HEAD(head) * HEAD_DIM)
+#define PAGE(head) (page + (size_t)KV_HEAD(head) * pages * PAGE_HALVES)
+  for (int item = local_id(); q_norm && item < count * NORM_ITEMS; item += GROUP_SIZE) {
+    __global const float *x = SOURCE(first + item / NORM_ITEMS);
+    float even = 0.0f, odd = 0.0f;
+#pragma unroll 4
+    for (int pair = item % NORM_ITEMS; pair < PAIRS; pair += NORM_ITEMS) {
+      const float2 two = ((__global const float2 *)x)[pair];
+      even = mul_add(two.x, two.x, even), odd = mul_add(two.y, two.y, odd);
+    }
+    squares[item] = even + odd;
+  }
+  group_barrier();
+
+  for (int batch = local_id() / HEAD_ITEMS; batch < count; batch += ROTATION_BATCH * HEADS_AT_ONCE) {
+    float factors[ROTATION_BATCH];
+    UNROLLED for (int n = 0; n < ROTATION_BATCH; n++) {
+      const int i = LEAST(batch + n * HEADS_AT_ONCE, count - 1);
+      factors[n] = 1.0f;
+      if (!q_norm || (first + i >= heads + kv_heads && !norm_values)) continue;
+      float sum = 0.0f;
+      UNROLLED for (int item = 0; item < NORM_ITEMS; item++) sum += squares[i * NORM_ITEMS + item];
+      factors[n] = 1.0f / root(sum / HEAD_DIM + epsilon);
+    }
+    for (int pair = local_id() % HEAD_ITEMS; pair < PAIRS; pair += HEAD_ITEMS) {
+      const bool apart = halved && pair < rotated_pairs;
+      const int low = apart ? pair : 2 * pair, high = low + (apart ? rotated_pairs : 1);
+      // All of a batch's loads come before its stores, which might alias them.
+      float lows[ROTATION_BATCH], highs[ROTATION_BATCH];
+      UNROLLED for (int n = 0; n < ROTATION_BATCH; n++) {
+        __global const float *x = SOURCE(first + LEAST(batch + n * HEADS_AT_ONCE, count - 1));
+        lows[n] = x[low], highs[n] = x[high];
+      }
+      UNROLLED for (int n = 0; n < ROTATION_BATCH; n++) {
+        const int i = batch + n * HEADS_AT_ONCE, head = first + i;
+        if (i >= count) break;
+        const bool is_query = head < heads, is_value = head >= heads + kv_heads;
+        float a = lows[n] * factors[n], b = highs[n] * factors[n];
+        if (q_norm && !is_value) a *= (is_query ? q_norm : k_norm)[low], b *= (is_query ? q_norm : k_norm)[high];
+        if (!is_value && pair < rotated_pairs) {
+          const float turned = mul_add(a, memory[pair], -(b * memory[PAIRS + pair]));
+          b = mul_add(a, memory[PAIRS + pair], b * memory[pair]), a = turned;
+        }
+        if (is_query) out[head * HEAD_DIM + low] = a, out[head * HEAD_DIM + high] = b;
+        else if (QUANTIZED) staged[i * HEAD_DIM + low] = a, staged[i * HEAD_DIM + high] = b;
+        else if (is_value) PAGE(head)[VALUE_AT(slot, low)] = to_half(a), PAGE(head)[VALUE_AT(slot, high)] = to_half(b);
+        else PAGE(head)[KEY_AT(slot, low)] = to_half(a), PAGE(head)[KEY_AT(slot, high)] = to_half(b);
+      }
+    }
+  }
+#if QUANTIZED
+  group_barrier();
+  for (int item = local_id(); item < count * HEAD_BLOCKS; item += GROUP_SIZE) {
+    const int head = first + item / HEAD_BLOCKS;
+    if (head >= heads) quantize(PAGE(head), head >= heads + kv_heads, slot, item % HEAD_BLOCKS * BLOCK_DIMS, staged + item / HEAD_BLOCKS * HEAD_DIM);
+  }
+#endif
+}
