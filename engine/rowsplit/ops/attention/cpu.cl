@@ -38,7 +38,7 @@ OUTLINED void attend_heads(__global float *out, __global const float *q, __globa
     ROLLED for (int run = 0; run < PAGE_VECTORS; run += KEY_RUN) {
       real scores[HEADS][KEY_RUN] = {{(real)0.0f}};
       for (int dim = 0; dim < HEAD_DIM; dim++) {
-        PREFETCH(page + (VALUE_AT(0, dim * PAGE_TOKENS) >> QUANTIZED));
+        PREFETCH(page + (VALUE_AT(0, dim * PAGE_TOKENS) >> QUANTIZED), 1);
         UNROLLED for (int i = 0; i < KEY_RUN; i++) {
           const real key = LOAD_KEYS(page, (run + i) * LANES, dim);
           UNROLLED for (int h = 0; h < HEADS; h++) scores[h][i] = real_mul_add((real)query[h][dim], key, scores[h][i]);
@@ -62,7 +62,7 @@ OUTLINED void attend_heads(__global float *out, __global const float *q, __globa
       UNROLLED for (int i = 0; i < HEADS * DIM_RUN; i++) held[i / DIM_RUN][i % DIM_RUN] = sums[i / DIM_RUN][run + i % DIM_RUN] * fades[i / DIM_RUN];
       for (int key = 0; key < keys; key++) {
         UNROLLED for (int i = 0; i < DIM_RUN; i++) {
-          if ((run + i) * LANES % 32 == 0) PREFETCH(next + ((key * HEAD_DIM + (run + i) * LANES) >> QUANTIZED));
+          if ((run + i) * LANES % 32 == 0) PREFETCH(next + ((key * HEAD_DIM + (run + i) * LANES) >> QUANTIZED), 1);
           const real value = LOAD_VALUES(page, key, (run + i) * LANES);
           UNROLLED for (int h = 0; h < HEADS; h++) held[h][i] = real_mul_add((real)(((const float *)weights[h])[key]), value, held[h][i]);
         }

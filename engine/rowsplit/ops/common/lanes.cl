@@ -27,7 +27,7 @@ typedef VECTOR(char) octets;
 #if CLANG
 #define CAST(value, type) __builtin_astype(value, type)
 #define CONVERT(value, type, element) __builtin_convertvector(value, type)
-#define PREFETCH(at) __builtin_prefetch((const void *)(size_t)(at))
+#define PREFETCH(at, level) __builtin_prefetch((const void *)(size_t)(at), 0, 4 - (level))
 typedef word loose_word __attribute__((aligned(1)));
 typedef halves loose_halves __attribute__((aligned(1)));
 #define LOAD_WORDS(at) (*(__global const loose_word *)(at))
@@ -37,7 +37,7 @@ typedef halves loose_halves __attribute__((aligned(1)));
 #define to_signed(bits) CAST(bits, whole)
 #else
 #define CONVERT(value, type, element) JOIN(convert_, VECTOR(element))(value)
-#define PREFETCH(at)
+#define PREFETCH(at, level)
 #define LOAD_WORDS(at) vload8(0, (__global const uint *)(at))
 #define LOAD_HALVES(at) vload8(0, (__global const ushort *)(at))
 #define from_bits as_float8

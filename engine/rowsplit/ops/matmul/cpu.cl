@@ -5,7 +5,8 @@
 
 #define BATCH (AVX512 ? 8 : 4)
 #define GROUP_VECTORS (GROUP / LANES)
-#define PREFETCH_BYTES 4096
+#define NEAR_BYTES 2048
+#define FAR_BYTES 8192
 
 // AVX2's dot product saturates on a full unsigned byte, so there the signs move to the activations.
 #define MOVES_SIGNS(f) (AVX2 && !AVX512 && CODE_BITS(f) == 8)
@@ -103,15 +104,23 @@ INLINE void add_group(const format f, real *sums, const int tokens, const block 
 }
 
 // One group's part of what lies ahead, so that memory never rests; `first` counts the groups of earlier blocks.
-// With 8 lanes a tile takes two passes, which fetch both halves of the next tile at once: a core reads two
+// With 16 lanes, lines come to the second-level cache, which can await more of them, and later to the first.
+// With 8 lanes a tile takes two passes, which fetch both halves of the next tile at once: such a core reads two
 // streams faster than one.
 INLINE void prefetch(const format f, __global const uchar *tile, const size_t groups, const size_t pass, const size_t first,
                      const int group) {
   const int piece_bytes = TILE_BLOCK_BYTES(f) / BLOCK_GROUPS(f) * LANES / TILE_ROWS;
+  if (LANES == TILE_ROWS) {
+    tile += first * piece_bytes;
+    UNROLLED for (int line = CEIL_DIV(group * piece_bytes, 64) * 64; line < (group + 1) * piece_bytes; line += 64) {
+      PREFETCH(tile + line + FAR_BYTES, 2);
+      PREFETCH(tile + line + NEAR_BYTES, 1);
+    }
+    return;
+  }
   const size_t stream = BLOCK_GROUPS(f) == 1 ? first % 2 : group % 2;
-  if (LANES == TILE_ROWS) tile += first * piece_bytes + (group * piece_bytes + PREFETCH_BYTES);
-  else tile += ((2 + stream) * groups + (pass * groups + first) / 2) * piece_bytes + group / 2 * piece_bytes;
-  UNROLLED for (int line = 0; line < piece_bytes; line += 64) PREFETCH(tile + line);
+  tile += ((2 + stream) * groups + (pass * groups + first) / 2) * piece_bytes + group / 2 * piece_bytes;
+  UNROLLED for (int line = 0; line < piece_bytes; line += 64) PREFETCH(tile + line, 1);
 }
 
 INLINE void dot_rows(const format f, real *result, const int tokens, __global const uchar *weights, const int row,
