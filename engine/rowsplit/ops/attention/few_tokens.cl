@@ -1,6 +1,6 @@
 // Flash attention for a few tokens on NVIDIA's tensor cores, from sm_80.
 //
-// Group (slice of a batch of HEADS query heads, share, token) has a share of the context, whose size depends
+// Group (slice of a batch of HEADS query heads, token, share) has a share of the context, whose size depends
 // on its length alone, and the last group merges the shares. Warps take runs of 16 keys in turn, straight from
 // the cache: the order of dimensions within a product is free, so each lane loads whole 16-byte pieces.
 // Keys and dimensions are the rows of the multiplies, and the heads are their 8 columns.
@@ -14,6 +14,7 @@
 #define KEY_DIM (CEIL_DIV(HEAD_DIM, 32) * 32)
 #define SLICES (KEY_DIM / VALUE_DIM)
 #define PIECE (VALUE_DIM % 64 ? 4 : 8)  // neighbouring dimensions of a value that one lane loads
+#define EARLY_RUNS 2
 #define WARPS (GROUP_SIZE / 32)
 #define PADDED(dim) (KEY_DIM != HEAD_DIM && !IN_HEAD(dim))
 
@@ -59,6 +60,13 @@ INLINE void load_run(run *r, __global const ushort *page, const int first, const
     const int key = skipped + LEAST(2 * t + i % 2 + i / 2 % 2 * 8, final), dim = slice * VALUE_DIM + (i / 4 * 8 + g) * PIECE;
     LOAD_PIECE(r->values[i % 4] + i / 4 * (PIECE / 2), page, VALUE, key, PADDED(dim) ? 0 : dim, PIECE);
   }
+}
+
+INLINE void warm_run(__global const ushort *cache, __global const int *table, const int first, const int end) {
+  if (first >= end) return;
+  cache += (size_t)table[first / PAGE_TOKENS] * PAGE_HALVES + (first % PAGE_TOKENS * HEAD_DIM >> QUANTIZED);
+  for (int i = local_id() % 32 * 64; i < LEAST(16, end - first) * HEAD_DIM >> QUANTIZED; i += 32 * 64)
+    asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" ::"l"(cache + i), "l"(cache + (VALUE_AT(0, 0) >> QUANTIZED) + i));
 }
 
 // Adds the run's keys from `lowest` to `final`.
@@ -129,13 +137,13 @@ KERNEL attend(ATTENTION_ARGUMENTS, __global float4 *shares, __global uint *count
 #endif
   LOCAL_ARRAY float4 partial[WARPS][HEADS * PARTIAL_FOURS];
   LOCAL_ARRAY float scratch[1];
-  const int token = group_id(2), batches = CEIL_DIV(fan_out, HEADS), skipped = group_id(0) / SLICES % batches * HEADS;
-  const int slice = group_id(0) % SLICES, kv_head = group_id(0) / SLICES / batches, own_share = group_id(1);
+  const int token = group_id(1), batches = CEIL_DIV(fan_out, HEADS), skipped = group_id(0) / SLICES % batches * HEADS;
+  const int slice = group_id(0) % SLICES, kv_head = group_id(0) / SLICES / batches, own_share = group_id(2);
   SERVED_HEADS(kv_head);
   const int count = LEAST(HEADS, served - skipped), warp = local_id() / 32, own_head = local_id() % 32 / 4;
   launch_next();
   const int length = token < token_count(step) ? position_of(step, token) + 1 : 0, lowest = LOWEST_KEY(length - 1), begin = lowest & -16;
-  const int share = MOST(LEAST_SHARE, CEIL_DIV(length - begin, 16 * WARPS * group_count(1)) * 16 * WARPS), used = CEIL_DIV(length - begin, share);
+  const int share = MOST(LEAST_SHARE, CEIL_DIV(length - begin, 16 * WARPS * group_count(2)) * 16 * WARPS), used = CEIL_DIV(length - begin, share);
   if (count <= 0 || own_share >= used) {
     if (group_id(0) + own_share + token == 0) await_previous();
     return;
@@ -146,9 +154,11 @@ KERNEL attend(ATTENTION_ARGUMENTS, __global float4 *shares, __global uint *count
   int first = begin + own_share * share + 16 * warp, page = table[LEAST(first, end - 1) / PAGE_TOKENS];
   batch b;
   run r;
+  // Earlier tokens' keys need not wait for the kernel before this one. Where that may write some, they are
+  // only brought to the second-level cache, which stays coherent.
+  if (ROTATES && first < end) load_run(&r, cache + (size_t)page * PAGE_HALVES, first, end - 1 - first, slice);
+  UNROLLED for (int runs = ROTATES; runs < EARLY_RUNS; runs++) warm_run(cache, table, first + runs * 16 * WARPS, end);
 #if ROTATES
-  // Earlier tokens' keys need not wait for the kernel before this one.
-  if (first < end) load_run(&r, cache + (size_t)page * PAGE_HALVES, first, end - 1 - first, slice);
   __global ushort *last_page = (__global ushort *)cache + (size_t)table[(length - 1) / PAGE_TOKENS] * PAGE_HALVES;
   prepare_angles(rotation, length - 1, ROTATION);
   await_previous();
@@ -156,12 +166,6 @@ KERNEL attend(ATTENTION_ARGUMENTS, __global float4 *shares, __global uint *count
   rotate_heads(rotation, (__global float *)q + at, last_page, (length - 1) % PAGE_TOKENS, 0, count, 1, 0, count + (end == length ? 2 : 0), ROTATION);
   group_barrier();
 #else
-  // The cache is warmed while the kernel before this one ends; a line that is then written stays coherent.
-  UNROLLED for (int early = first; early < first + 2 * 16 * WARPS; early += 16 * WARPS) {
-    __global const ushort *ahead = cache + (size_t)table[LEAST(early, end - 1) / PAGE_TOKENS] * PAGE_HALVES + (early % PAGE_TOKENS * HEAD_DIM >> QUANTIZED);
-    for (int i = local_id() % 32 * 64; early < end && i < LEAST(16, end - early) * HEAD_DIM >> QUANTIZED; i += 32 * 64)
-      asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" ::"l"(ahead + i), "l"(ahead + (VALUE_AT(0, 0) >> QUANTIZED) + i));
-  }
   await_previous();
 #endif
   if (first < end && (!ROTATES || first + 16 >= length)) load_run(&r, cache + (size_t)page * PAGE_HALVES, first, end - 1 - first, slice);
@@ -175,7 +179,7 @@ KERNEL attend(ATTENTION_ARGUMENTS, __global float4 *shares, __global uint *count
   group_barrier();
 
   const int place = token * group_count(0) + group_id(0);
-  out += at + slice * VALUE_DIM, sinks += served_first + skipped, shares += (size_t)place * group_count(1) * HEADS * PARTIAL_FOURS;
+  out += at + slice * VALUE_DIM, sinks += served_first + skipped, shares += (size_t)place * group_count(2) * HEADS * PARTIAL_FOURS;
   for (int item = local_id(); item < count * FOURS; item += GROUP_SIZE) {
     const int head = item / FOURS, four = item % FOURS;
     float4 sums = make_float4(0.0f, 0.0f, 0.0f, 0.0f), scales = make_float4(NO_SCORE, 0.0f, 0.0f, 0.0f), more[WARPS], more_scales[WARPS];

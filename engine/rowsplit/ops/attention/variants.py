@@ -10,8 +10,9 @@ from rowsplit.ops.rope.cache import cache_defines
 from rowsplit.program import Argument, Launch
 from rowsplit_partition.plan import Task
 
-CONTEXT_GROUPS = 256
-"""Decode cuts the context until it has about this many work-groups, whatever the device or the share."""
+ONE_TOKEN_GROUPS, CONTEXT_GROUPS = 128, 1024
+"""Decode cuts the context until it has about so many work-groups, whatever the device or the share. Several
+tokens get more than run at once, since their contexts differ in length."""
 LEAST_CONTEXT_SHARE = 256
 FEW_ROWS = 32
 SLICE_DIMS = 128
@@ -115,8 +116,9 @@ def _few_tokens(site: Site, task: Task, queries: str, rope: Task | None = None) 
     heads = min(fan_out, 8 if value_dim <= 128 and head_dim <= 256 else 4)
     batches = -(-fan_out // heads) * -(-head_dim // value_dim)
     most = -(-(cache.source.window or site.limits.context) // LEAST_CONTEXT_SHARE)
-    shares = max(1, min(32, most, CONTEXT_GROUPS // (2 * cache.axes[0].size * batches * site.rows)))
-    groups = (len(task.part(cache, site.rank)) * batches, shares, site.rows)
+    wanted = ONE_TOKEN_GROUPS if site.rows == 1 else CONTEXT_GROUPS
+    shares = max(1, min(32, most, wanted // (cache.axes[0].size * batches * site.rows)))
+    groups = (len(task.part(cache, site.rank)) * batches, site.rows, shares)
     chosen = kernel(
         "attend",
         *(*_TENSOR_CORE, *["rope/rotate.cl"] * (rope is not None), "attention/few_tokens.cl"),
