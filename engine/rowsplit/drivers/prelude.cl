@@ -74,7 +74,7 @@ typedef unsigned long long ulong;
 #define LOG2_E 1.44269504f
 
 // From sm_90 a kernel may start while the one before it still runs. Until await_previous() it may read
-// only weights and the step's tables, and write nothing; some group must call it before the kernel ends.
+// only weights, the step's tables and earlier steps' keys, and write nothing. Some group must call it.
 #if CUDA && NVIDIA >= 90
 INLINE void launch_next(void) { asm volatile("griddepcontrol.launch_dependents;"); }
 INLINE void await_previous(void) { asm volatile("griddepcontrol.wait;" ::: "memory"); }

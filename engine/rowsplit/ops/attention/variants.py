@@ -6,7 +6,7 @@ from math import e, log2
 from rowsplit.ops.common.site import LANES, SCALAR, TENSOR_CORE, Site, kernel, pitch
 from rowsplit.ops.common.tables import PAGE_TOKENS, STEP
 from rowsplit.ops.rope import head_items, rope_launch, rotation_arguments
-from rowsplit.ops.rope.cache import cache_defines
+from rowsplit.ops.rope.cache import cache_defines, is_quantized
 from rowsplit.program import Argument, Launch
 from rowsplit_partition.plan import Task
 
@@ -113,7 +113,9 @@ def _few_tokens(site: Site, task: Task, queries: str, rope: Task | None = None) 
     cache, fan_out = task.node.inputs[1], task.node.attributes["fan_out"]
     head_dim, group_size = task.node.output.axes[-1].size, 256 if site.rows == 1 else 128
     value_dim = -(-head_dim // 32) * 32 if head_dim % SLICE_DIMS else SLICE_DIMS
-    heads = min(fan_out, 8 if value_dim <= 128 and head_dim <= 256 else 4)
+    # Local memory holds each warp's sums, and for one token the heads that rope is to quantize.
+    crowded = value_dim > SLICE_DIMS or (head_dim > 256 and site.rows == 1 and is_quantized(cache))
+    heads = min(fan_out, 4 if crowded else 8)
     batches = -(-fan_out // heads) * -(-head_dim // value_dim)
     most = -(-(cache.source.window or site.limits.context) // LEAST_CONTEXT_SHARE)
     wanted = ONE_TOKEN_GROUPS if site.rows == 1 else CONTEXT_GROUPS

@@ -3,7 +3,7 @@
 
 #define GATE_BYTES 8
 
-// Many times what any kernel takes, since no wait may begin before await_previous().
+// Many times what any kernel takes. Before await_previous(), a wait may be only for a copy of weights.
 #define MOST_TRIES (1 << 24)
 
 INLINE void make_gate(const uint gate, const int arrivals) {

@@ -30,11 +30,13 @@ def _head(bench: Bench) -> tuple[Value, ...]:
     return (_product(bench, _normed(bench, bench.input(Axis("embed", 4096))), "Q6_K", Axis("vocab", 128256)),)
 
 
-def _qkv(bench: Bench, columns: int, heads: int, kv_heads: int, size: int, bias: bool) -> tuple[Value, ...]:
+def _qkv(
+    bench: Bench, columns: int, heads: int, kv_heads: int, size: int, bias: bool, key_type: str = "Q4_K"
+) -> tuple[Value, ...]:
     x = _normed(bench, bench.input(Axis("embed", columns), spread=1e5))
     head, head_dim = Axis("head", heads), Axis("head_dim", size)
     kv_head = Axis("kv_head", kv_heads, follows=head)
-    parts = ("Q4_K", head), ("Q4_K", kv_head), ("Q6_K", kv_head)
+    parts = ("Q4_K", head), (key_type, kv_head), ("Q6_K", kv_head)
     products = [_product(bench, x, name, axis, head_dim, bias=bias) for name, axis in parts]
     # Copies, since a gather of each product as it is made would keep the three from fusing.
     return tuple(add(bench, bench.input(*y.axes), y) for y in products[::-1])
@@ -93,6 +95,11 @@ CASES = (
         "norm, three types, biases",
         partial(_qkv, columns=512, heads=6, kv_heads=2, size=48, bias=True),
         "Q4_K",
+    ),
+    _case(
+        "keys and values of one type",
+        partial(_qkv, columns=256, heads=4, kv_heads=2, size=32, bias=False, key_type="Q6_K"),
+        "Q6_K",
     ),
     _typed("norm and gate", _gate, "Q4_K", rows=331, columns=512),
     _typed("norm, biases and gate", _gate, "F16", rows=200, columns=70, bias=True),

@@ -31,7 +31,7 @@ typedef struct {
 } job;
 
 // A job has up to WIDTH / TILE_TOKENS tiles of tokens. Those from `whole` on, which would leave half of the
-// groups idle, are cut in two. Neighbouring jobs read the same weights.
+// groups idle, are cut in two; the width of a multiply changes no bit. Neighbouring jobs read the same weights.
 INLINE job job_of(int number, const int whole, const int tiles, const int columns) {
   const int most = WIDTH / TILE_TOKENS, runs = CEIL_DIV(tiles, most), cut = number - whole;
   if (most > 1 && cut >= 0) number = whole + cut / 2;

@@ -36,14 +36,15 @@ def tuning_for(site: Site, projection: Projection) -> Tuning:
         return max(1, min(_UNITS // jobs, columns // 512, halves.MOST_SHARES))
 
     tokens = halves.expert_tokens(projection) or max(16, site.rows)
-    if tokens >= 256:
+    # The more formats a kernel has, the fewer registers are left to keep its multiplies in flight.
+    formats = len(set(projection.formats))
+    if tokens >= 256 and formats < 3:
         # Adding up shares takes as long as a thousand columns do, so short rows have their tokens cut first.
         return Tuning(256, 2, shares(256 if columns > 8192 else 128, 2))
-    if tokens == 128:
+    if tokens >= 128:
         return Tuning(128, 2, shares(128, 2), x_stages=6)
-    # Four warpgroups decode faster than two, but have too few registers for two formats.
     plenty = projection.routing is not None or bands > 2 * _UNITS
-    crew = 4 if plenty and len(set(projection.formats)) == 1 else 2
+    crew = 4 if plenty and formats == 1 else 2
     return Tuning(tokens, crew, shares(tokens, crew), 256, x_stages=2 if tokens == 64 else 3, in_flight=2)
 
 

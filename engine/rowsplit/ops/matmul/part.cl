@@ -25,9 +25,9 @@ typedef struct {
   if (which == 2) p = third
 
 // Runs `call(format)` with the part's format as a constant, once for each format that differs.
-#define WITH_FORMAT(call)                                                     \
-  if (FORMAT_1 != FORMAT_0 && which == 1) call(FORMAT_1);                     \
-  else if (FORMAT_2 != FORMAT_0 && which == 2) call(FORMAT_2);                \
+#define WITH_FORMAT(call)                                                                           \
+  if (FORMAT_1 != FORMAT_0 && (which == 1 || (which == 2 && FORMAT_2 == FORMAT_1))) call(FORMAT_1); \
+  else if (FORMAT_2 != FORMAT_0 && FORMAT_2 != FORMAT_1 && which == 2) call(FORMAT_2);              \
   else call(FORMAT_0)
 
 // With USED, the matrices are stacks of EXPERTS, and a token uses USED of them. An item is then a

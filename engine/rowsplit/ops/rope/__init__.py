@@ -121,10 +121,9 @@ def rope_launch(site: Site, task: Task, out: str) -> Launch:
     heads, kv_heads = task.part(q, site.rank), task.part(k, site.rank)
     group_size = device.group_size(256)
     items = head_items(q.axes[-1].size, group_size)
-    group_heads = group_size // items * (1 if site.rows <= 32 else 12)
-    if device.kind == "cpu":
-        # Heads that are to be quantized wait in local memory.
-        group_heads = 8 if is_quantized(cache) else 32
+    # Heads that are to be quantized wait in local memory, so a group has fewer of them.
+    turns = 1 if site.rows <= 32 else 4 if is_quantized(cache) else 12
+    group_heads = (8 if is_quantized(cache) else 32) if device.kind == "cpu" else group_size // items * turns
     chosen = kernel(
         "rope",
         *(*SCALAR, *ROTATE_FILES, "rope/rope.cl"),
