@@ -29,6 +29,7 @@ from rowsplit.drivers import opencl
 from rowsplit.drivers.protocol import Memory
 from rowsplit.drivers.source import source_of
 from rowsplit.program import Kernel, Launch
+from rowsplit_collectives.shared import address_of
 
 _CALL = struct.Struct("<Q6i")
 _ALIGNMENT_BYTES = 128
@@ -137,7 +138,7 @@ class Queue(opencl.Queue):
         slab = mmap.mmap(-1, sum(padded) + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(OSError):
             slab.madvise(mmap.MADV_HUGEPAGE)
-        starts = accumulate(padded, initial=-_address(slab) % _HUGE_PAGE_BYTES)
+        starts = accumulate(padded, initial=-address_of(slab) % _HUGE_PAGE_BYTES)
         view = memoryview(slab)
         return {
             name: self.share(view[at : at + size])
@@ -193,9 +194,5 @@ def _word(argument: str | int | float | None, buffers: Mapping[str, Memory]) -> 
     if isinstance(argument, float):
         return struct.pack("<f4x", argument)
     return struct.pack(
-        "<q", _address(buffers[argument].hostbuf) if isinstance(argument, str) else argument or 0
+        "<q", address_of(buffers[argument].hostbuf) if isinstance(argument, str) else argument or 0
     )
-
-
-def _address(host: Any) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(host))

@@ -144,4 +144,4 @@ if __name__ == "__main__":
     job, *address = sys.argv[1:]
     jobs: dict[str, Any] = {"cuda": _cuda, "opencl": _opencl, "try": _try, "calls": _calls, "replay": _replay}
     print(json.dumps(jobs[job](*map(int, address))), flush=True)
-    os._exit(0)  # Unloading a runtime takes as long as loading it.
+    os._exit(0)  # The caller need not wait for a runtime to unload.

@@ -32,7 +32,7 @@ def _variants(device: Device) -> Iterator[tuple[str, Device]]:
     else:
         if device.sm:
             yield f"sm_{device.sm}", device
-        if device.sm == 90 and device.driver == "cuda":
+        if device.is_hopper:
             yield "sm_86", replace(device, sm=86, local_bytes=99 << 10)
         if device.sm >= 80:
             yield "sm_75", replace(device, sm=75, local_bytes=48 << 10)

@@ -111,22 +111,24 @@ class Fuser:
         whole_row = len(node.output.axes) == 1
         return node.op == "rms_norm" and whole_row and absorbed and node.output not in self._kept
 
-    def _consumer(self, pending: Sequence[Task | Transfer], op: str, *producers: Task) -> Task | None:
-        """The next step, if it is of this op and alone uses the producers' outputs, as its last inputs."""
+    def _sole_reader(self, pending: Sequence[Task | Transfer], op: str, *producers: Task) -> Task | None:
+        """The next step, if it is of this op, is cut as the producers are, and alone uses their outputs."""
         step = pending[-1] if pending else None
-        outputs = tuple(task.node.output for task in producers)
-        if not isinstance(step, Task) or step.node.op != op or step.node.inputs[-len(outputs) :] != outputs:
+        if not isinstance(step, Task) or step.node.op != op or step.shares != producers[0].shares:
             return None
+        outputs = (task.node.output for task in producers)
         alone = all(value not in self._kept and self._readers[value] == [step.node] for value in outputs)
-        return step if alone and step.shares == producers[0].shares else None
+        return step if alone else None
+
+    def _consumer(self, pending: Sequence[Task | Transfer], op: str, *producers: Task) -> Task | None:
+        """The sole reader, if the producers' outputs are its last inputs."""
+        step, outputs = self._sole_reader(pending, op, *producers), tuple(t.node.output for t in producers)
+        return step if step and step.node.inputs[-len(outputs) :] == outputs else None
 
     def _attention_of(self, rope: Task, pending: Sequence[Task | Transfer]) -> Task | None:
-        """The next step, if it alone uses these queries, and attends to the cache that rope writes."""
-        step, queries = pending[-1] if pending else None, rope.node.output
-        if not isinstance(step, Task) or step.node.op != "attention" or step.shares != rope.shares:
-            return None
-        alone = queries not in self._kept and self._readers[queries] == [step.node]
-        return step if alone and step.node.inputs[1] in rope.node.inputs else None
+        """The sole reader of the queries, if it attends to the cache that rope writes."""
+        step = self._sole_reader(pending, "attention", rope)
+        return step if step and step.node.inputs[1] in rope.node.inputs else None
 
     def _projection(self, first: Task, pending: list[Task | Transfer]) -> list[Task]:
         tasks: list[Task] = []

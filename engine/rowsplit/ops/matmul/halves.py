@@ -6,8 +6,14 @@ from rowsplit.ops.common.site import TENSOR_CORE, Site, kernel
 from rowsplit.ops.matmul.projection import Projection, Tiles
 from rowsplit.program import Argument, Launch
 
-MOST_SHARES = 16
-"""Of the columns. Their sums are read in one unrolled run."""
+_LEAST_SHARE_COLUMNS = 512
+_MOST_SHARES = 16
+"""Their sums are read in one unrolled run."""
+
+
+def share_count(projection: Projection, wanted: int) -> int:
+    """How many shares the columns are cut into: as near to `wanted` as they allow."""
+    return max(1, min(wanted, len(projection.columns) // _LEAST_SHARE_COLUMNS, _MOST_SHARES))
 
 
 def expert_tokens(projection: Projection) -> int:

@@ -33,7 +33,7 @@ def tuning_for(site: Site, projection: Projection) -> Tuning:
         if projection.routing is not None:
             return 1
         jobs = -(-site.rows // tokens) * -(-bands // warpgroups)
-        return max(1, min(_UNITS // jobs, columns // 512, halves.MOST_SHARES))
+        return halves.share_count(projection, _UNITS // jobs)
 
     tokens = halves.expert_tokens(projection) or max(16, site.rows)
     # The more formats a kernel has, the fewer registers are left to keep its multiplies in flight.

@@ -62,9 +62,7 @@ def launches(site: Site, projection: Projection) -> list[Launch]:
     tiles, group_rows = projection.tiles(tuning.tokens), tuning.group_size // 2 >> projection.gated
     groups = [-(-part.rows // group_rows) for part in projection.served]
     all_groups = tiles.count * sum(-(-part.all_rows // group_rows) for part in projection.served)
-    shares = max(
-        1, min(tuning.groups_wanted // all_groups, len(projection.columns) // 512, halves.MOST_SHARES)
-    )
+    shares = halves.share_count(projection, tuning.groups_wanted // all_groups)
     twice = local_bytes <= _RESIDENT_LOCAL_BYTES
     chosen = kernel(
         "matmul",

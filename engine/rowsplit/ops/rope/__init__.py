@@ -95,9 +95,6 @@ def _reference(call: Call) -> Floats:
     return rotated(q, "q_norm")
 
 
-ROTATE_FILES = ("common/tables.cl", "rope/cache.cl", "rope/rotate.cl")
-
-
 def head_items(head_dim: int, group_size: int) -> int:
     """The work-items that share a head in rotate.cl."""
     return min(group_size, 1 << (head_dim // 2 - 1).bit_length())
@@ -126,7 +123,7 @@ def rope_launch(site: Site, task: Task, out: str) -> Launch:
     group_heads = (8 if is_quantized(cache) else 32) if device.kind == "cpu" else group_size // items * turns
     chosen = kernel(
         "rope",
-        *(*SCALAR, *ROTATE_FILES, "rope/rope.cl"),
+        *(*SCALAR, "common/tables.cl", "rope/cache.cl", "rope/rotate.cl", "rope/rope.cl"),
         group_size=group_size,
         resident=4 if device.sm else 1,
         **cache_defines(device, cache),
