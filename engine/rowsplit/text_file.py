@@ -20,6 +20,8 @@ def read_text(name: str) -> str:
 
 def decode_text(data: bytes, name: str) -> str:
     """UTF-8, UTF-16 or Windows-1252, as text with no byte order mark and with Unix line ends."""
+    if data.isascii():
+        return data.decode().replace("\r\n", "\n")
     from ftfy import guess_bytes  # Slow to import.
 
     try:

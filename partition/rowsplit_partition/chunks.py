@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import gcd
 
 from rowsplit_partition.graph import Axis
@@ -46,6 +47,8 @@ def cover(part: Range, of: Axis, on: Axis) -> Range:
     """The units of `on` that serve `part` of `of`. The two axes have one root."""
     if not part:
         return EMPTY
+    if of.fan_out == on.fan_out:
+        return part
     fine = part.scaled(of.fan_out)
     return Range(fine.start // on.fan_out, -(-fine.stop // on.fan_out))
 
@@ -55,6 +58,12 @@ def cut(size: int, granule: int, ratio: Sequence[float], owed: Sequence[float] =
 
     `owed` is what earlier rounding left each session short of, in units, and is made good here.
     """
+    return _cut(size, granule, tuple(ratio), tuple(owed))
+
+
+@lru_cache(maxsize=1024)
+def _cut(size: int, granule: int, ratio: tuple[float, ...], owed: tuple[float, ...]) -> tuple[Range, ...]:
+    """Every layer of a model asks for the same few cuts."""
     total = sum(ratio)
     debts = owed or [0.0] * len(ratio)
     wanted = [size * share / total + debt for share, debt in zip(ratio, debts, strict=True)]

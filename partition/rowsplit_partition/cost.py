@@ -4,11 +4,11 @@ A task costs its launches, and then the longer of its reading and its arithmetic
 the last member arrives. The caller says what each node's work is, so no op is known here.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import ceil
 
-from rowsplit_partition.graph import Graph, Node, Value
+from rowsplit_partition.graph import Graph, Node
 from rowsplit_partition.placement import Collective
 from rowsplit_partition.plan import Mode, Plan, Task, Transfer
 
@@ -75,20 +75,31 @@ def step_cost(
     clocks, busy = [0.0] * len(speeds), [0.0] * len(speeds)
     exchanges, exchanged_bytes, read_bytes = 0, 0, 0.0
     waiting: list[Transfer] = []
-    read_whole = {
-        value for node in plan.graph.nodes if node.signature.summed is None for value in node.inputs
-    }
+    # Layers repeat, so most tasks are like an earlier one. Between transfers they are only counted.
+    known: dict[Hashable, tuple[dict[int, float], float]] = {}
+    counts: dict[Hashable, int] = {}
+
+    def run_tasks() -> None:
+        nonlocal read_bytes
+        for key, times in counts.items():
+            by_rank, size_bytes = known[key]
+            for rank, seconds in by_rank.items():
+                clocks[rank] += times * seconds
+                busy[rank] += times * seconds
+            read_bytes += times * size_bytes
+        counts.clear()
 
     def exchange(times: int) -> None:
         nonlocal exchanges, exchanged_bytes
+        run_tasks()
         for transfer in waiting:
             joined, count = link(transfer.members), rows[transfer.section]
-            received = _received_bytes(transfer)
+            received = transfer.received_bytes
             if count > _FEW_ROWS:
-                share = _share_that_crosses(plan, transfer, joined, read_whole)
+                share = _share_that_crosses(plan, transfer, joined)
                 received = [int(size * share) for size in received]
             seconds = times * (joined.latency_seconds + count * max(received) / joined.bytes_per_second)
-            end = max(clocks[rank] for rank in transfer.members) + seconds
+            end = max([clocks[rank] for rank in transfer.members]) + seconds
             for rank in transfer.members:
                 clocks[rank], busy[rank] = end, busy[rank] + seconds
             exchanges += times
@@ -100,17 +111,26 @@ def step_cost(
             waiting += [step] if rows[step.section] else []
             continue
         times, whole = 1 if repeats is None else repeats.get(step.node.layer, 0), work(step.node)
-        exchange(times)
-        for rank in step.ranges if whole.kernels or whole.read_bytes else ():
-            speed, part = speeds[rank], step.share(rank)
-            longer = max(whole.read_bytes / speed.bytes_per_second, whole.flops / speed.flops_per_second)
-            own = max(part * longer, _slowest_core_seconds(whole, speed, part, step.partial))
-            seconds = times * (whole.kernels * speed.kernel_seconds + own)
-            clocks[rank] += seconds
-            busy[rank] += seconds
-            read_bytes += times * part * whole.read_bytes
+        if waiting:
+            exchange(times)
+        if times and (whole.kernels or whole.read_bytes):
+            key = whole, step.shares, step.partial
+            if key not in known:
+                known[key] = _task_cost(step, whole, speeds)
+            counts[key] = counts.get(key, 0) + times
     exchange(1)
     return StepCost(max(clocks), max(busy), exchanges, exchanged_bytes, read_bytes)
+
+
+def _task_cost(task: Task, whole: Work, speeds: Sequence[DeviceSpeed]) -> tuple[dict[int, float], float]:
+    """Each rank's seconds, and the bytes that all of them read."""
+    found = {}
+    for rank, part in task.shares:
+        speed = speeds[rank]
+        longer = max(whole.read_bytes / speed.bytes_per_second, whole.flops / speed.flops_per_second)
+        own = max(part * longer, _slowest_core_seconds(whole, speed, part, task.partial))
+        found[rank] = whole.kernels * speed.kernel_seconds + own
+    return found, whole.read_bytes * sum(part for _, part in task.shares)
 
 
 def _slowest_core_seconds(whole: Work, speed: DeviceSpeed, part: float, by_columns: bool) -> float:
@@ -140,17 +160,9 @@ def representative_layers(graph: Graph, structure: Mapping[Node, Hashable]) -> t
     return replace(graph, nodes=tuple(node for node in graph.nodes if node.layer in kept)), stand_ins
 
 
-def _share_that_crosses(plan: Plan, transfer: Transfer, link: Link, read_whole: Set[Value]) -> float:
+def _share_that_crosses(plan: Plan, transfer: Transfer, link: Link) -> float:
     """In a large step, where an allreduce is a reduce-scatter and an all-gather."""
     if transfer.collective is Collective.ALLREDUCE:
         in_halves = link.sends_halves and plan.request.mode is Mode.TENSOR
         return min(1.0, 2 / len(transfer.pieces)) * (0.5 if in_halves else 1.0)
-    return 0.5 if link.sends_halves and transfer.value not in read_whole else 1.0
-
-
-def _received_bytes(transfer: Transfer) -> list[int]:
-    """For each receiver, of one row."""
-    unit_bytes = transfer.value.size_bytes // transfer.value.axes[0].size
-    sizes = {rank: len(part) * unit_bytes for rank, part in transfer.pieces.items()}
-    total = sum(sizes.values())
-    return [total - sizes.get(rank, 0) for rank in transfer.receivers]
+    return 0.5 if link.sends_halves and transfer.value not in plan.graph.read_whole else 1.0

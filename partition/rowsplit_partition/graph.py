@@ -4,7 +4,7 @@ Axes have names and nothing reshapes them, so a cut cannot fall inside a head. A
 per token; that flat token axis is implicit, and only the first of its named axes is ever cut.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -24,6 +24,9 @@ class Axis:
     size: int
     follows: "Axis | None" = None
     """A finer axis whose cut this one covers, as each KV head serves a run of query heads."""
+
+    def __hash__(self) -> int:
+        return hash(self.name) ^ self.size
 
     @property
     def root(self) -> "Axis":
@@ -62,9 +65,7 @@ class Value:
 
     def axis_under(self, cut: Axis | None) -> Axis | None:
         """This value's axis that a cut of `cut` divides."""
-        if cut is None:
-            return None
-        return self._cuttable.get(cut.root)
+        return None if cut is None else self._cuttable.get(cut.follows or cut)
 
     @cached_property
     def _cuttable(self) -> dict[Axis, Axis]:
@@ -121,3 +122,22 @@ class Graph:
     """Gathered on the lead session, where the host reads them."""
     carried: tuple[Value, ...] = ()
     """Made late in one step and read early in the next."""
+
+    @cached_property
+    def read_whole(self) -> frozenset[Value]:
+        """The values that some op uses otherwise than to multiply them by a matrix."""
+        return frozenset(
+            value for node in self.nodes if node.signature.summed is None for value in node.inputs
+        )
+
+    @cached_property
+    def layer_bytes(self) -> dict[int, int]:
+        return weight_bytes_by_layer(self.nodes)
+
+
+def weight_bytes_by_layer(nodes: Iterable[Node]) -> dict[int, int]:
+    """A weight that several of a layer's nodes hold counts once."""
+    weights: dict[int, set[Value]] = {}
+    for node in nodes:
+        weights.setdefault(node.layer, set()).update(v for v in node.held if v.kind is ValueKind.WEIGHT)
+    return {layer: sum(value.size_bytes for value in own) for layer, own in weights.items()}

@@ -4,23 +4,18 @@ A token passes each group once, in order, apart from a detour for each node that
 """
 
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 
-from rowsplit_partition.graph import Graph, Node, Value, ValueKind
+from rowsplit_partition.graph import Graph, Node, weight_bytes_by_layer
 from rowsplit_partition.plan import PlanRequest
 
 
 def assign_groups(graph: Graph, request: PlanRequest) -> dict[Node, tuple[int, ...]]:
     """The group that runs each node."""
-    layer_bytes = Counter[int]()
-    counted: set[tuple[int, Value]] = set()
-    for node in (node for node in graph.nodes if node not in request.pinned):
-        weights = {(node.layer, value) for value in node.held if value.kind is ValueKind.WEIGHT} - counted
-        layer_bytes[node.layer] += sum(value.size_bytes for _, value in weights)
-        counted |= weights
-
+    layer_bytes = graph.layer_bytes
+    if request.pinned:
+        layer_bytes = weight_bytes_by_layer(node for node in graph.nodes if node not in request.pinned)
     groups = [group for group in request.groups if request.active(group)]
     shares = [sum(request.ratio[rank] for rank in group) / sum(request.ratio) for group in groups]
     layers, start = sorted(layer_bytes), 0

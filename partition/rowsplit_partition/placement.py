@@ -57,6 +57,13 @@ def held(placement: Placement, rank: int, axis: Axis) -> Range:
     return EMPTY
 
 
+def is_in_place(placement: Placement, needs: Mapping[int, Range]) -> bool:
+    """A quick test for the usual case, in which a value is read just where it was made."""
+    if isinstance(placement, Split):
+        return placement.ranges == needs
+    return isinstance(placement, Replicated) and placement.ranks == tuple(needs)
+
+
 def pieces(placement: Placement, axis: Axis) -> dict[int, Range]:
     """What each rank contributes to a transfer. Apart from addends, no unit is contributed twice."""
     if isinstance(placement, Partial):

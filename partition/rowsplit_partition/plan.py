@@ -31,7 +31,7 @@ class PlanRequest:
     """Nodes that go to a given one of `groups`, whichever group has their layer."""
 
     def active(self, group: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(rank for rank in group if self.ratio[rank] > 0)
+        return group if all(self.ratio) else tuple(rank for rank in group if self.ratio[rank] > 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ class Task:
     ranges: Mapping[int, Range]
     """A range of `axis` for each rank that has work."""
 
-    @property
+    @cached_property
     def partial(self) -> bool:
         """Whether its ranks make addends that must yet be summed."""
         return self.axis is not None and self.axis == self.node.signature.summed and len(self.ranges) > 1
@@ -60,8 +60,25 @@ class Task:
         """The part of the node's work that `rank` does."""
         if self.axis is None:
             return 1.0
-        shares = [share for share in self.node.signature.shares if share]
-        return shares[self.ranges[rank].start] if shares else len(self.ranges[rank]) / self.axis.size
+        fixed = [share for share in self.node.signature.shares if share]
+        return fixed[self.ranges[rank].start] if fixed else len(self.ranges[rank]) / self.axis.size
+
+    @cached_property
+    def shares(self) -> tuple[tuple[int, float], ...]:
+        """Each rank that has work, with its `share`."""
+        if self.axis is None or self.node.signature.shares:
+            return tuple((rank, self.share(rank)) for rank in self.ranges)
+        size = self.axis.size
+        return tuple([(rank, (part.stop - part.start) / size) for rank, part in self.ranges.items()])
+
+    def parts(self, value: Value) -> Mapping[int, Range]:
+        """`part` of the value's first axis, for each rank that has work."""
+        axis = value.axes[0]
+        if self.axis is None or value.axis_under(self.axis) != axis:
+            return dict.fromkeys(self.ranges, Range(0, axis.size))
+        if self.axis.fan_out == axis.fan_out:
+            return self.ranges
+        return {rank: cover(part, self.axis, axis) for rank, part in self.ranges.items()}
 
     def held_bytes(self, value: Value, rank: int) -> int:
         """The part of a weight, or of a token's state, that `rank` holds."""
@@ -75,7 +92,7 @@ class Task:
             return Partial(tuple(self.ranges))
         if output.axis_under(self.axis) is None:
             return Replicated(tuple(self.ranges))
-        return Split(output.axes[0], {rank: self.part(output, rank) for rank in self.ranges})
+        return Split(output.axes[0], self.parts(output))
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +108,14 @@ class Transfer:
     """Every rank of the groups that take part, those with an empty share too."""
     section: str
 
+    @cached_property
+    def received_bytes(self) -> list[int]:
+        """For each receiver, of one row."""
+        unit_bytes = self.value.size_bytes // self.value.axes[0].size
+        sizes = {rank: len(part) * unit_bytes for rank, part in self.pieces.items()}
+        total = sum(sizes.values())
+        return [total - sizes.get(rank, 0) for rank in self.receivers]
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -104,7 +129,7 @@ class Plan:
     notes: tuple[str, ...]
     """Every fallback, with its reason."""
 
-    @property
+    @cached_property
     def tasks(self) -> list[Task]:
         return [step for step in self.steps if isinstance(step, Task)]
 

@@ -6,7 +6,7 @@ from math import isfinite
 from rowsplit_partition.chunks import Range
 from rowsplit_partition.graph import Graph, PlanError, Value, ValueKind
 from rowsplit_partition.layers import assign_groups
-from rowsplit_partition.placement import RESHARDED_BY, Placement, Replicated, held, pieces
+from rowsplit_partition.placement import RESHARDED_BY, Placement, Replicated, held, is_in_place, pieces
 from rowsplit_partition.plan import Plan, PlanRequest, Task, Transfer
 from rowsplit_partition.policy import choose_tasks
 
@@ -31,6 +31,8 @@ def with_transfers(
 
     def bring(value: Value, needs: Mapping[int, Range], section: str) -> None:
         placement, axis = made[value], value.axes[0]
+        if is_in_place(placement, needs):
+            return
         lacking = [
             rank
             for rank, part in needs.items()
@@ -53,13 +55,14 @@ def with_transfers(
         node, output = task.node, task.node.output
         for value in node.inputs:
             if value in made:
-                bring(value, {rank: task.part(value, rank) for rank in task.ranges}, node.section)
+                if not whole_on[value].issuperset(task.ranges):
+                    bring(value, task.parts(value), node.section)
             elif value.kind is ValueKind.ACTIVATION and value in next_step_readers:
                 next_step_readers[value].update(task.ranges)
         steps.append(task)
         made[output], whole_on[output] = task.placement, set()
-        readers = next_step_readers.get(output, set()) | ({lead} if output in graph.outputs else set())
-        bring(output, dict.fromkeys(sorted(readers), Range(0, output.axes[0].size)), node.section)
+        if readers := next_step_readers.get(output, set()) | ({lead} if output in graph.outputs else set()):
+            bring(output, dict.fromkeys(sorted(readers), Range(0, output.axes[0].size)), node.section)
     return tuple(steps)
 
 

@@ -24,6 +24,15 @@ class _Cut:
     """The run of units that one unit of a coarser axis serves; breaking it repeats that unit."""
     weight_bytes: int = 0
     ranges: dict[int, Range] = field(default_factory=dict)
+    _parts: dict[int, dict[int, Range]] = field(default_factory=dict)
+
+    def parts(self, axis: Axis) -> dict[int, Range]:
+        """The units of `axis`, which has this root, for each rank that has any."""
+        if axis.size not in self._parts:
+            self._parts[axis.size] = {
+                r: cover(part, self.axis, axis) for r, part in self.ranges.items() if part
+            }
+        return self._parts[axis.size]
 
 
 def choose_tasks(
@@ -44,8 +53,7 @@ def choose_tasks(
             tasks.append(Task(node, None, dict.fromkeys(ranks, Range(0, node.output.axes[0].size))))
         else:
             axis, shared = choice
-            parts = {rank: cover(part, shared.axis, axis) for rank, part in shared.ranges.items() if part}
-            tasks.append(Task(node, axis, parts))
+            tasks.append(Task(node, axis, shared.parts(axis)))
     return tasks, list(dict.fromkeys(chooser.notes))
 
 
@@ -95,7 +103,8 @@ class _AxisChooser:
         ratio = [self.request.ratio[rank] for rank in group]
         fine = _granule(shared, len(self.request.active(group)))
         coarse = lcm(fine, node.signature.summed_granule * axis.fan_out)
-        if imbalance(shared.axis.size, coarse, ratio) > COARSEST * imbalance(shared.axis.size, fine, ratio):
+        size = shared.axis.size
+        if coarse != fine and imbalance(size, coarse, ratio) > COARSEST * imbalance(size, fine, ratio):
             self.notes.append(
                 f"{node.output.name.rpartition('.')[2]} is cut by rows: its weight blocks span {coarse} of "
                 f"the {shared.axis.size} units of {shared.axis.name}, too coarse for this ratio"
@@ -114,7 +123,8 @@ class _AxisChooser:
     def _cut_for(self, node: Node, axis: Axis, group: tuple[int, ...]) -> _Cut:
         # Both ends of the model share a key, so that tied embeddings are cut alike and held once.
         layer = node.layer if 0 <= node.layer < self.graph.layers else None
-        return self.cuts.setdefault((group, layer, axis.root), _Cut(axis.root, group))
+        key = group, layer, axis.root
+        return self.cuts.get(key) or self.cuts.setdefault(key, _Cut(axis.root, group))
 
     def _join(self, node: Node, axis: Axis, granule: int, shared: _Cut) -> tuple[Axis, _Cut]:
         output = node.output

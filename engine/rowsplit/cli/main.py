@@ -1,5 +1,7 @@
 """The `rowsplit` command. A command's module is imported only when it is the one that is run."""
 
+import atexit
+import gc
 import importlib
 import sys
 from typing import Annotated
@@ -55,6 +57,10 @@ def build_app(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["plan"]:
+        # Its modules and plans all stay in use to the end, so looking for garbage would only cost time.
+        gc.disable()
+        atexit.register(gc.freeze)
     try:
         build_app(tuple(name for name in sys.argv[1:2] if name in COMMANDS) or COMMANDS)(prog_name="rowsplit")
     except (RowsplitError, OSError) as error:  # The latter: a full disk, too many open files.

@@ -1,6 +1,5 @@
 """`rowsplit plan`: the dry run. It reads only the model's header, and what it prints is what a run takes."""
 
-import gc
 import json
 import sys
 from collections.abc import Iterator
@@ -25,7 +24,6 @@ from rowsplit.planning.memory_budget import size_text
 from rowsplit.planning.report import make_report
 from rowsplit.planning.search import Search
 from rowsplit.progress import say
-from rowsplit.runtime.calibrate.measured_plan import LocalPlanner
 
 _BAR_CELLS = 40
 _PARTS = (
@@ -67,12 +65,7 @@ def plan(
     built = build_with_draft(
         header, resolve_header(draft) if draft else head_beside(header, options), options
     )
-    # Plans are many small objects that all stay in use, so looking for garbage would only cost time.
-    gc.disable()
-    try:
-        found = dry_run(built, options, rig, measuring=not no_measure, depth=depth, tensors=verbose)
-    finally:
-        gc.enable()
+    found = dry_run(built, options, rig, measuring=not no_measure, depth=depth, tensors=verbose)
     report = {"model": model, **found}
     if as_json:
         print(json.dumps(report))
@@ -96,6 +89,8 @@ def dry_run(
     if not 0 <= depth < most:
         raise InputError(f"--depth is {depth}; it takes 0 to {most - 1:,}, unless --context is longer.")
     if rig is None:
+        from rowsplit.runtime.calibrate.measured_plan import LocalPlanner  # A rig needs no runtime.
+
         planner = LocalPlanner(model, options, say, measuring=measuring)
         choice, search = planner.choose(predicting=True), planner.search
     else:

@@ -44,8 +44,9 @@ def lifetimes(
         for step in steps:
             values = step.reads + step.writes if isinstance(step, Unit) else [moved(step, stacks)]
             for value in values:
-                life = found.setdefault(value, Lifetime(time, time, step.section))
-                life.first, life.last = min(life.first, time), max(life.last, time)
+                life = found.get(value) or found.setdefault(value, Lifetime(time, time, step.section))
+                life.first = time if time < life.first else life.first
+                life.last = time if time > life.last else life.last
                 life.lasting |= life.section != step.section
             time += not by_fence or not isinstance(step, Unit)
     return found

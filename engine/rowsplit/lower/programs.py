@@ -85,10 +85,11 @@ class Lowering:
         limits: Limits,
         transport: Transport,
         offloads: Mapping[int, Offload] | None = None,
+        fuser: Fuser | None = None,
     ) -> None:
         """`offloads` has the ranks that keep weights in host memory."""
         self._plan, self._devices, self._limits, self._transport = plan, devices, limits, transport
-        fuser = Fuser(plan)
+        fuser = fuser or Fuser(plan)
         self._stacks = fuser.stacks
         self._steps = [fuser.steps(rank, fused=d.runs_kernels) for rank, d in enumerate(devices)]
         nodes = plan.graph.nodes

@@ -6,6 +6,7 @@ counted. The result equals the real Program's, to the byte.
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 from rowsplit.lower.fuse import Unit
 from rowsplit.lower.offload.pool import POOL, borrowed_bytes
@@ -14,10 +15,10 @@ from rowsplit.ops.common.builder import Matrix
 from rowsplit.ops.common.launch_context import Allocations, Bucket, held_name
 from rowsplit.ops.common.step_metadata import STEP, table_bytes
 from rowsplit.ops.registry import OPS
-from rowsplit.planning.cost import structure_of
-from rowsplit.program import Program
+from rowsplit.planning.unit_buffers import KnownBucket, UnitKinds, held_by, holds_state
+from rowsplit.program import Buffer, Program
 from rowsplit.step import Limits
-from rowsplit_partition.graph import Node, Value, ValueKind
+from rowsplit_partition.graph import Node
 
 
 @dataclass(frozen=True)
@@ -43,17 +44,15 @@ class BufferSizes:
 
     @classmethod
     def of(cls, program: Program, least_pool_bytes: int = 0) -> "BufferSizes":
-        own = (buffer.size_bytes for buffer in program.buffers.values() if buffer.is_allocated)
+        by_role, largest = dict.fromkeys(("weight", "kv", "scratch", "counter"), 0), 0
+        for buffer in program.buffers.values():
+            if buffer.is_allocated:
+                by_role[buffer.role] += buffer.size_bytes
+                largest = buffer.size_bytes if buffer.size_bytes > largest else largest
         pool = program.buffers[POOL].size_bytes if POOL in program.buffers else 0
-        scratch = program.size_bytes("scratch", "counter") - pool
+        scratch = by_role["scratch"] + by_role["counter"] + program.shared_bytes - pool
         return cls(
-            program.size_bytes("weight"),
-            program.size_bytes("kv"),
-            scratch,
-            max(own),
-            program.host_bytes,
-            pool,
-            least_pool_bytes,
+            by_role["weight"], by_role["kv"], scratch, largest, program.host_bytes, pool, least_pool_bytes
         )
 
 
@@ -69,26 +68,39 @@ class Obstacle:
 
 
 class Sizer:
-    """BufferSizes one session's Program. `structure` numbers the graph's nodes as CostModel does."""
+    """Sizes one session's Program."""
 
-    def __init__(self, lowering: Lowering, rank: int, limits: Limits, structure: Mapping[Node, int]) -> None:
+    def __init__(
+        self,
+        lowering: Lowering,
+        rank: int,
+        limits: Limits,
+        kinds: UnitKinds | Mapping[Node, int],
+        offload: Hashable = None,
+    ) -> None:
+        """`kinds` may serve many sizers of a graph, or be just its nodes as CostModel numbers them.
+
+        Sizers that share it must give an equal `offload` only if they use host-resident matrices alike.
+        """
         self._rank, self._lowering = rank, lowering
+        self._kinds = kinds if isinstance(kinds, UnitKinds) else UnitKinds(kinds)
         self.obstacles: list[Obstacle] = []
         frame = lowering.frame(rank)
         asked = Allocations()
         self._contexts = {name: lowering.contexts(rank, name, asked) for name in frame.sections}
         self._borrowed = asked.borrowed
-        alike: dict[Hashable, list[Unit]] = {}
+        alike: dict[tuple[int, bool], list[Unit]] = {}
         for unit in lowering.units(rank):
-            # Fusion makes nodes of its own, which have no number.
-            nodes = [structure[t.node] if t.node in structure else structure_of(t.node) for t in unit.tasks]
-            cuts = [(t.axis and t.axis.name, t.ranges[rank], len(t.ranges)) for t in unit.tasks]
-            alike.setdefault((*nodes, *cuts, lowering.is_offloaded(rank, unit)), []).append(unit)
+            alike.setdefault((self._kinds.of(unit, rank), lowering.is_offloaded(rank, unit)), []).append(unit)
+        # The tables and the staging of the cache of experts are sized for all of its layers together.
+        cached = [
+            (kind, len(us)) for (kind, on_host), us in alike.items() if on_host and us[0].op == "experts"
+        ]
+        self._host = offload, tuple(cached)
         # Only the units that hold state change with the context, so the others are sized once.
-        self._stateful = [units for units in alike.values() if _holds_state(units[0])]
-        self._fixed = self._with(
-            frame, [u for u in alike.values() if not _holds_state(u[0])], limits, self._borrowed
-        )
+        self._stateful = [units for units in alike.values() if holds_state(units[0])]
+        stateless = [units for units in alike.values() if not holds_state(units[0])]
+        self._fixed = self._with(frame, stateless, without_context(limits), self._borrowed)
 
     def sizes(self, limits: Limits) -> BufferSizes:
         """`limits` may differ from the first ones in their context and their pages."""
@@ -109,32 +121,33 @@ class Sizer:
     ) -> Program:
         """The program with the buffers of these kinds of unit too. What they borrow goes in `borrowed`."""
         buffers = dict(program.buffers)
+
+        @cache
+        def buckets(section: str, on_host: bool) -> list[KnownBucket]:
+            return self._kinds.buckets(self._contexts[section], limits, self._host if on_host else None)
+
         for units in kinds:
-            first, asked, contexts = (
-                units[0],
-                Allocations(borrowed=borrowed),
-                self._contexts[units[0].section],
-            )
-            device = contexts[0].device
+            first = units[0]
+            device, kind = self._contexts[first.section][0].device, self._kinds.of(first, self._rank)
             if not all(OPS[task.node.op].supports(device, task.node) for task in first.tasks):
                 self._note(units, f"has no kernel for {_described(first)}", of_size=False)
                 continue
-            for ctx in contexts:
-                self._lowering.launches(replace(ctx, limits=limits, allocations=asked), first)
-            held = [_held(unit) for unit in units]
-            for name, buffer in asked.buffers.items():
-                if name in asked.held:
-                    value, part = asked.held[name]
-                    at = held[0].index(value)
-                    buffers.update((held_name(own[at], part), buffer) for own in held)
-                    if (
-                        buffer.role == "weight"
-                        and buffer.is_allocated
-                        and buffer.size_bytes > device.max_allocation_bytes
-                    ):
-                        self._note(units, f"cannot hold {value.name} in one allocation", of_size=True)
-                elif name not in buffers or buffers[name].size_bytes < buffer.size_bytes:
-                    buffers[name] = buffer
+            held: dict[tuple[int, str], Buffer] = {}
+            for bucket in buckets(first.section, self._lowering.is_offloaded(self._rank, first)):
+                asked = bucket.buffers(kind, first, self._lowering.launches)
+                held |= asked.held
+                for name, buffer in asked.scratch.items():
+                    if name not in buffers or buffers[name].size_bytes < buffer.size_bytes:
+                        buffers[name] = buffer
+                for name, size_bytes in asked.borrowed.items():
+                    sizes = borrowed.setdefault(bucket.ctx.bucket, {})
+                    sizes[name] = max(sizes.get(name, 0), size_bytes)
+            values = [held_by(unit) for unit in units] if held else []
+            for (at, part), buffer in held.items():
+                buffers.update((held_name(own[at], part), buffer) for own in values)
+                too_large = buffer.is_allocated and buffer.size_bytes > device.max_allocation_bytes
+                if too_large and buffer.role == "weight":
+                    self._note(units, f"cannot hold {values[0][at].name} in one allocation", of_size=True)
         return replace(program, buffers=buffers)
 
     def _note(self, units: Sequence[Unit], reason: str, *, of_size: bool) -> None:
@@ -143,14 +156,11 @@ class Sizer:
             self.obstacles.append(obstacle)
 
 
-def _held(unit: Unit) -> list[Value]:
-    return [value for task in unit.tasks for value in task.node.held]
-
-
-def _holds_state(unit: Unit) -> bool:
-    return any(value.kind is ValueKind.STATE for value in _held(unit))
+def without_context(limits: Limits) -> Limits:
+    """Only those that matter to a unit that holds no state."""
+    return replace(limits, context=0, pages=0, window_pages=0, states=0)
 
 
 def _described(unit: Unit) -> str:
-    types = sorted({value.source.format.name for value in _held(unit) if isinstance(value.source, Matrix)})
+    types = sorted({value.source.format.name for value in held_by(unit) if isinstance(value.source, Matrix)})
     return f"{unit.op} on {' and '.join(types)}" if types else unit.op

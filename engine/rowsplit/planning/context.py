@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from rowsplit.planning.memory_fit import DEFAULT_CONTEXTS
-from rowsplit.planning.prediction import predict
+from rowsplit.planning.prediction import Predictor
 from rowsplit.planning.search import Choice, Search
 
 _LEAST_SPEED = 0.9
@@ -18,14 +18,14 @@ def with_default_context(search: Search) -> tuple[Search, Choice]:
     longer = [context for context in contexts if context > choice.fit.limits.context]
     if options.context or options.kv_tokens or not longer or not choice.fit.fits:
         return search, choice
-    pace, speed, too_slow = search.best_pace(), predict(choice.fit).decode, []
+    pace, speed, too_slow = search.best_pace(), Predictor(choice.fit).decode(), []
     for context in longer:
         other = search.at(context)
         if pace is None or (estimate := other.best_pace()) is None:
             continue
         # The estimate is rough, so it only rules out what is clearly too slow.
         rival = other.choose() if pace.decode / estimate.decode > _LEAST_SPEED - 0.1 else None
-        if rival is None or predict(rival.fit).decode < _LEAST_SPEED * speed:
+        if rival is None or Predictor(rival.fit).decode() < _LEAST_SPEED * speed:
             too_slow.append(context)
         elif rival.fit.fits and rival.fit.limits.context >= context:
             search, choice = other, rival

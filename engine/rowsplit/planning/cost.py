@@ -5,14 +5,16 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
-from rowsplit.lower.fuse import Fuser, Unit
+from rowsplit.lower.fuse import Unit
 from rowsplit.lower.stripes import striped
 from rowsplit.ops.common.builder import BODY, MTP_SECTIONS, Matrix
 from rowsplit.ops.common.op import OpCost
 from rowsplit.ops.registry import OPS
+from rowsplit.planning.sizers import Sizers
+from rowsplit.planning.structure import structure_of
 from rowsplit.quant.formats import TILE_ROWS
 from rowsplit_partition.cost import DeviceSpeed, Link, Work, representative_layers, step_cost
-from rowsplit_partition.graph import Graph, Node, Value, ValueKind
+from rowsplit_partition.graph import Graph, Node
 from rowsplit_partition.layers import assign_groups
 from rowsplit_partition.plan import Mode, Plan, PlanRequest, Task
 from rowsplit_partition.planner import make_plan
@@ -56,8 +58,10 @@ class CostModel:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+        self._sections = {node.section for node in graph.nodes}
         self._plans: dict[PlanRequest, Plan] = {}
         self._whole_plans: dict[PlanRequest, Plan] = {}
+        self._works: dict[tuple[int, int], Callable[[Node], Work]] = {}
         # Every context that is tried ranks the same candidates again.
         self._layers, self._group_seconds = cache(self._layers_by_group), cache(self._seconds_on_group)
 
@@ -66,6 +70,10 @@ class CostModel:
         if request not in self._whole_plans:
             self._whole_plans[request] = make_plan(striped(self.graph, request), request)
         return self._whole_plans[request]
+
+    @cached_property
+    def sizers(self) -> Sizers:
+        return Sizers(self.plan, self.structure)
 
     @cached_property
     def structure(self) -> dict[Node, int]:
@@ -92,13 +100,15 @@ class CostModel:
 
     def rows(self, tokens: int) -> dict[str, int]:
         """The rows of each section, in a step of one sequence with no drafts."""
-        sections = {node.section for node in self.graph.nodes}
-        return {each: tokens if each == BODY else int(each not in MTP_SECTIONS) for each in sections}
+        return {each: tokens if each == BODY else int(each not in MTP_SECTIONS) for each in self._sections}
 
     def work(self, tokens: int, depth: int) -> Callable[[Node], Work]:
         """Of a step of one sequence, whose tokens have `depth` tokens before them on average."""
-        rows = self.rows(tokens)
+        if (tokens, depth) in self._works:
+            return self._works[tokens, depth]
+        rows, alike = self.rows(tokens), self._first_alike
 
+        @cache
         def work_of(node: Node) -> Work:
             if not rows[node.section]:
                 return Work(0.0, 0.0, 0)
@@ -112,7 +122,7 @@ class CostModel:
             tiles = -(-node.output.width // TILE_ROWS)
             return replace(work, tiles=tiles, input_bytes=node.inputs[0].size_bytes)
 
-        return cache(work_of)
+        return self._works.setdefault((tokens, depth), lambda node: work_of(alike.get(node, node)))
 
     def best_pace(self, groups: Sequence[Sequence[DeviceSpeed]]) -> Pace:
         """What these groups cannot beat, however they divide the model. It needs no plan."""
@@ -148,7 +158,7 @@ class CostModel:
     @cached_property
     def units(self) -> list[Unit]:
         """The fused units of the whole model on one session."""
-        steps = Fuser(self.plan(PlanRequest(((0,),), (1.0,)))).steps(0, fused=True)
+        steps = self.sizers.fuser(PlanRequest(((0,),), (1.0,))).steps(0, fused=True)
         return [step for step in steps if isinstance(step, Unit)]
 
     @cached_property
@@ -156,6 +166,15 @@ class CostModel:
         """One node of each fused unit, which is charged with the unit's launch."""
         units = ([task.node for task in unit.tasks] for unit in self.units)
         return {max(nodes, key=lambda node: sum(v.size_bytes for v in node.held)) for nodes in units}
+
+    @cached_property
+    def _first_alike(self) -> dict[Node, Node]:
+        """For each node, the first whose work is the same."""
+        first: dict[tuple[int, bool], Node] = {}
+        return {
+            node: first.setdefault((number, node in self._launchers), node)
+            for node, number in self.structure.items()
+        }
 
     @cached_property
     def _representatives(self) -> tuple[Graph, dict[int, int]]:
@@ -195,15 +214,3 @@ class CostModel:
             step_cost(plan, work, self.rows(tokens), speeds, lambda _: link, dict(repeats)).seconds
             for work, tokens in ((self.decode, 1), (self.prefill, PREFILL_TOKENS))
         ]
-
-
-def structure_of(node: Node) -> Hashable:
-    """All of a node but the names of its values and the places of its weights in the file."""
-
-    def form(value: Value) -> Hashable:
-        source = value.source
-        stored = source.format.name if isinstance(source, Matrix) else type(source).__name__
-        kept = repr(source) if value.kind is ValueKind.STATE else stored
-        return value.axes, value.size_bytes, value.kind, kept
-
-    return node.op, node.section, repr(node.attributes), tuple(map(form, (*node.inputs, node.output)))

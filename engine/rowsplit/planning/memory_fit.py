@@ -8,11 +8,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from rowsplit.lower.offload.spec import Offload
-from rowsplit.lower.programs import Lowering
 from rowsplit.models.registry import Model
 from rowsplit.ops.common.step_metadata import PAGE_TOKENS
 from rowsplit.options import Options
-from rowsplit.planning.buffer_sizes import BufferSizes, Obstacle, Sizer
+from rowsplit.planning.buffer_sizes import BufferSizes, Obstacle
 from rowsplit.planning.cost import CostModel, matrix_bytes
 from rowsplit.planning.draft import DraftPlacement
 from rowsplit.planning.hardware import HardwareProfile
@@ -79,12 +78,11 @@ class MemoryFit:
         self._budgets = memory_budgets(
             {session.name: session.device for session in sessions}, topology.caps, offloading
         )
-        devices = [session.device for session in sessions]
         limits = self.limits_at(self.context)
-        lowering = Lowering(self.plan, devices, limits, topology.transport, topology.offloads)
-        self._sizers = [Sizer(lowering, rank, limits, costs.structure) for rank in range(len(devices))]
+        self._sizers = costs.sizers.of(topology, limits)
         self.draft = DraftPlacement.fastest(model.draft, topology, profile, limits) if model.draft else None
         self._known: dict[Limits, list[BufferSizes]] = {}
+        self._dense_bytes: dict[int, int] = {}
         self._least_sizes(limits)
 
     @property
@@ -143,10 +141,10 @@ class MemoryFit:
         }
 
     def host_dense_bytes(self, rank: int) -> int:
-        nodes = self.topology.offloads[rank].nodes
-        return sum(
-            matrix_bytes(t, rank) for t in self.plan.tasks if t.node in nodes and t.node.op == "matmul"
-        )
+        if rank not in self._dense_bytes:
+            nodes = {node for node in self.topology.offloads[rank].nodes if node.op == "matmul"}
+            self._dense_bytes[rank] = sum(matrix_bytes(t, rank) for t in self.plan.tasks if t.node in nodes)
+        return self._dense_bytes[rank]
 
     def _least_sizes(self, limits: Limits) -> list[BufferSizes]:
         if limits not in self._known:

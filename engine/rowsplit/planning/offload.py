@@ -4,6 +4,7 @@ With pinned memory all experts leave, since a cache serves them better than whol
 matrices, as few leave as will do: the largest first, spread evenly over the layers. The head never leaves.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -21,7 +22,7 @@ from rowsplit.planning.memory_fit import MemoryFit
 from rowsplit.planning.sessions import SessionSpec
 from rowsplit.planning.topology import STEP_TOKENS, Topology
 from rowsplit_partition.graph import Node
-from rowsplit_partition.plan import Task
+from rowsplit_partition.plan import PlanRequest, Task
 
 Bundle = tuple[Node, ...]
 """Nodes that move together: a layer's experts, or matmuls that are fused."""
@@ -70,6 +71,7 @@ class Offloader:
     def __init__(self, offer: Offer, profile: HardwareProfile, costs: CostModel) -> None:
         self._offer, self._profile, self._costs = offer, profile, costs
         self._asked = offer.options.host_expert_layers
+        self._held: dict[tuple[PlanRequest, int], dict[Bundle, int]] = {}
 
     @cached_property
     def _movable(self) -> Movable:
@@ -79,6 +81,15 @@ class Offloader:
     def _experts(self) -> list[Bundle]:
         """Those that may leave."""
         return [b for b in self._movable.experts if self._asked is None or b[0].layer < self._asked]
+
+    @cached_property
+    def _expert_bytes(self) -> int:
+        return sum(map(size_of, self._experts))
+
+    @cached_property
+    def _dense_edges(self) -> list[int]:
+        """The bytes that have left before each dense bundle does, and after the last."""
+        return list(accumulate(map(size_of, self._movable.dense), initial=0))
 
     @cached_property
     def is_forced(self) -> bool:
@@ -94,14 +105,12 @@ class Offloader:
         """For GPUs that cannot hold so much of the model, as if the first group ran every layer."""
         group = max(groups, key=len)
         speeds = [self._speeds(session, groups) for session in group]
-        pinned, expert_bytes = all(map(self._pins, group)), sum(map(size_of, self._experts))
+        pinned, expert_bytes = all(map(self._pins, group)), self._expert_bytes
         if pinned:
             lacking_bytes = max(lacking_bytes - sum(map(size_of, self._movable.embeddings)), 0.0)
         part = 1.0 if pinned or self.is_forced else min(lacking_bytes / (expert_bytes or 1), 1.0)
         dense_bytes = max(lacking_bytes - expert_bytes, 0.0)
-        matmuls = sum(
-            before < dense_bytes for before in accumulate(map(size_of, self._movable.dense), initial=0)
-        )
+        matmuls = bisect_left(self._dense_edges, dense_bytes)
         pool_bytes = max(expert_bytes - lacking_bytes, 0.0) * pinned
         traffic = HostTraffic(summed(speeds), pinned, pool_bytes, dense_bytes, matmuls)
         layers = round(part * len(self._experts))
@@ -112,13 +121,12 @@ class Offloader:
     def place(self, topology: Topology, context: int, fit_of: Callable[[Topology], MemoryFit]) -> MemoryFit:
         """Sizes a first placement, and corrects it by what is short, until it fits or nothing can change."""
         sessions = topology.sessions
-        tasks = {task.node: task for task in self._costs.plan(topology.request).tasks}
         bundles: dict[int, list[Bundle]] = {}
         edges: dict[int, list[int]] = {}
         counts: dict[int, int] = {}
         for rank in (rank for rank, session in enumerate(sessions) if can_offload(session)):
             order, first = self._order(self._pins(sessions[rank]))
-            sizes = {bundle: _held_bytes([tasks[node] for node in bundle], rank) for bundle in order}
+            sizes = self._bundle_bytes(topology.request, rank)
             bundles[rank] = [bundle for bundle in order if sizes[bundle]]
             edges[rank] = list(accumulate((sizes[bundle] for bundle in bundles[rank]), initial=0))
             counts[rank] = sum(bool(sizes[bundle]) for bundle in order[:first])
@@ -157,6 +165,16 @@ class Offloader:
             if (step, counts) == before:
                 break
         return fit
+
+    def _bundle_bytes(self, request: PlanRequest, rank: int) -> dict[Bundle, int]:
+        """What `rank` holds of each bundle that may leave."""
+        if (request, rank) not in self._held:
+            tasks, movable = {task.node: task for task in self._costs.plan(request).tasks}, self._movable
+            self._held[request, rank] = {
+                bundle: _held_bytes([tasks[node] for node in bundle], rank)
+                for bundle in (*self._experts, *movable.dense, *movable.embeddings)
+            }
+        return self._held[request, rank]
 
     def _order(self, pinned: bool) -> tuple[list[Bundle], int]:
         """The bundles in the order in which they leave, and how many leave at first."""

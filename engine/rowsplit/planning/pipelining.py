@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from rowsplit.planning.memory_fit import MemoryFit
-from rowsplit.planning.prediction import predict
+from rowsplit.planning.prediction import Predictor
 from rowsplit.planning.topology import Topology
 from rowsplit_partition.graph import Graph, ValueKind
 
@@ -45,7 +45,7 @@ def decode_batches(fit: MemoryFit) -> int:
     # A head needs the sampled tokens on all its sessions, and they go there along with the first group's.
     if (groups := len(request.groups)) == 1 or (fit.model.head and len(request.active(last)) > 1):
         return 1
-    step = predict(fit).step
+    step = Predictor(fit).decode_step
     return min(groups, int(step.seconds / step.busiest_seconds + _BALANCE_SLACK))
 
 

@@ -8,7 +8,7 @@ from rowsplit.planning.cost import DECODE_DEPTH, PREFILL_TOKENS, matrix_bytes
 from rowsplit.planning.host_traffic import HostTraffic
 from rowsplit.planning.memory_fit import MemoryFit
 from rowsplit.planning.offload import summed, with_experts
-from rowsplit_partition.cost import Link, StepCost, step_cost
+from rowsplit_partition.cost import StepCost, step_cost
 
 _LONG_PROMPTS = (2048, 8192)
 
@@ -34,33 +34,64 @@ class Prediction:
 
 def predict(fit: MemoryFit, depth: int = 0) -> Prediction:
     """For a context that already holds `depth` tokens."""
-    sessions, costs = fit.topology.sessions, fit.costs
-    speeds = fit.profile.speeds(fit.topology.groups)
+    predictor, most = Predictor(fit, depth), fit.limits.step_tokens
+    host = tuple(predictor.host.values())
+    tokens = most if host else min(PREFILL_TOKENS, most)
+    long_prompts = [prompt for prompt in _LONG_PROMPTS if host and depth + prompt <= fit.limits.context]
+    return Prediction(
+        predictor.decode(),
+        predictor.prefill(PREFILL_TOKENS),
+        tokens / predictor.chunk(tokens, tokens // 2).busiest_seconds,
+        predictor.decode_step,
+        host,
+        predictor.decode(even=True),
+        {prompt: predictor.prefill(prompt) for prompt in long_prompts},
+    )
 
-    @cache
-    def link(ranks: tuple[int, ...]) -> Link:
-        return fit.profile.link([sessions[rank] for rank in ranks])
 
-    def step(tokens: int, before: int) -> StepCost:
-        own = [speeds[session.name] for session in sessions]
-        return step_cost(fit.plan, costs.work(tokens, depth + before), costs.rows(tokens), own, link)
+class Predictor:
+    """Works out only the figures that are asked for. The context already holds `depth` tokens."""
 
-    host = {
-        ranks: _traffic(fit, ranks)
-        for group in fit.plan.request.groups
-        if (ranks := tuple(r for r in group if r in fit.offloads))
-    }
-    sizes, most = fit.sizes(fit.limits), fit.limits.step_tokens
+    def __init__(self, fit: MemoryFit, depth: int = 0) -> None:
+        self._fit, self._depth, sessions = fit, depth, fit.topology.sessions
+        speeds = fit.profile.speeds(fit.topology.groups)
+        self._speeds = [speeds[session.name] for session in sessions]
+        self._link = cache(lambda ranks: fit.profile.link([sessions[rank] for rank in ranks]))
+        self._step = cache(self._step_cost)
+        self.host = {
+            ranks: _traffic(fit, ranks)
+            for group in fit.plan.request.groups
+            if (ranks := tuple(r for r in group if r in fit.offloads))
+        }
+        """By the ranks of each group that have host-resident weights."""
 
-    @cache
-    def chunk(tokens: int, before: int) -> StepCost:
+    @property
+    def decode_step(self) -> StepCost:
+        """With every weight at hand."""
+        return self._step(1, DECODE_DEPTH)
+
+    def decode(self, *, even: bool = False) -> float:
+        """Tokens per second. With `even`, no expert is favoured."""
+        waits = (
+            each.decode_seconds(each.even_hit_rate if even else each.hit_rate) for each in self.host.values()
+        )
+        return 1 / (self.decode_step.seconds + sum(waits))
+
+    def prefill(self, prompt: int) -> float:
+        """Tokens per second."""
+        tokens = min(prompt, self._fit.limits.step_tokens)
+        cost, chunks = self.chunk(tokens, prompt // 2), -(-prompt // tokens)
+        return tokens * chunks / (cost.seconds + (chunks - 1) * cost.busiest_seconds)
+
+    def chunk(self, tokens: int, before: int) -> StepCost:
         """The link works beside the arithmetic, so a step takes the longer of the two."""
-        cost = step(tokens, before)
+        cost, limits = self._step(tokens, before), self._fit.limits
+        sizes = self._fit.sizes(limits)
         streams = [
             traffic.stream_seconds(
-                tokens, sum(sizes[rank].least_pool_bytes for rank in ranks) * tokens / most
+                tokens, sum(sizes[rank].least_pool_bytes for rank in ranks) * tokens / limits.step_tokens
             )
-            for ranks, traffic in host.items()
+            for ranks, traffic in self.host.items()
         ]
         return replace(
             cost,
@@ -68,25 +99,10 @@ def predict(fit: MemoryFit, depth: int = 0) -> Prediction:
             busiest_seconds=max([cost.busiest_seconds, *streams]),
         )
 
-    def prefill(prompt: int) -> float:
-        tokens = min(prompt, most)
-        cost, chunks = chunk(tokens, prompt // 2), -(-prompt // tokens)
-        return tokens * chunks / (cost.seconds + (chunks - 1) * cost.busiest_seconds)
-
-    decode, tokens = step(1, DECODE_DEPTH), most if host else min(PREFILL_TOKENS, most)
-    return Prediction(
-        1 / (decode.seconds + sum(each.decode_seconds(each.hit_rate) for each in host.values())),
-        prefill(PREFILL_TOKENS),
-        tokens / chunk(tokens, tokens // 2).busiest_seconds,
-        decode,
-        tuple(host.values()),
-        1 / (decode.seconds + sum(each.decode_seconds(each.even_hit_rate) for each in host.values())),
-        {
-            prompt: prefill(prompt)
-            for prompt in _LONG_PROMPTS
-            if host and depth + prompt <= fit.limits.context
-        },
-    )
+    def _step_cost(self, tokens: int, before: int) -> StepCost:
+        costs = self._fit.costs
+        work = costs.work(tokens, self._depth + before)
+        return step_cost(self._fit.plan, work, costs.rows(tokens), self._speeds, self._link)
 
 
 def _traffic(fit: MemoryFit, ranks: Sequence[int]) -> HostTraffic:

@@ -10,6 +10,7 @@ from rowsplit.lower.prompt_cache import kv_buffers
 from rowsplit.planning.memory_budget import FRONT_BYTES, MARGIN_BYTES, size_text
 from rowsplit.planning.memory_fit import MemoryFit
 from rowsplit.step import HostSlotCounts
+from rowsplit_partition.graph import ValueKind
 
 _MOST_DEFAULT_BYTES = 4 << 30
 _MOST_DEFAULT_POOLS = 4
@@ -32,10 +33,13 @@ def plan_prompt_cache(fit: MemoryFit) -> PromptCachePlan:
     if asked == 0:
         return PromptCachePlan(HostSlotCounts(), (0,) * len(sessions))
 
+    tasks = (t for t in fit.plan.tasks if any(value.kind is ValueKind.STATE for value in t.node.held))
+    stateful = replace(fit.plan, steps=tuple(tasks))
+
     def session_bytes(slots: HostSlotCounts) -> tuple[int, ...]:
         sized = replace(limits, prompt_cache=slots)
         return tuple(
-            sum(buffer.host_bytes for buffer in kv_buffers(fit.plan, rank, sized))
+            sum(buffer.host_bytes for buffer in kv_buffers(stateful, rank, sized))
             for rank in range(len(sessions))
         )
 

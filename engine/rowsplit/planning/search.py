@@ -165,17 +165,19 @@ class Search:
             [speeds[s.name] for s in sessions],
             lambda ranks: link([sessions[r] for r in ranks]),
         )
+        return self._with_host_traffic(candidate, pace)
+
+    def _bound(self, candidate: Candidate) -> float:
+        speeds = self.profile.speeds(candidate.groups)
+        pace = self._costs.best_pace([[speeds[s.name] for s in group] for group in candidate.groups])
+        return self._with_host_traffic(candidate, pace).request_seconds
+
+    def _with_host_traffic(self, candidate: Candidate, pace: Pace) -> Pace:
         if not candidate.offloaded:
             return pace
         traffic = self.offloader.estimate(candidate.groups, self._lacking_bytes(candidate))
         prefill = max(pace.prefill, traffic.stream_seconds(PROMPT_TOKENS, 0) / PROMPT_TOKENS)
         return Pace(pace.decode + traffic.decode_seconds(traffic.hit_rate), prefill)
-
-    def _bound(self, candidate: Candidate) -> float:
-        speeds = self.profile.speeds(candidate.groups)
-        return self._costs.best_pace(
-            [[speeds[s.name] for s in group] for group in candidate.groups]
-        ).request_seconds
 
     @cached_property
     def _alone(self) -> MemoryFit:
