@@ -154,6 +154,10 @@ def report_lines(report: dict[str, Any], marks: str = _MARKS) -> Iterator[str]:
                 f", {_rate(rate)} for {int(n):,}" for n, rate in offload["prefill_by_tokens"].items()
             )
         yield f"           prefill {_rate(speed['prefill'])} tokens/s for {PREFILL_TOKENS} tokens{long}"
+        if offload and offload["expert_cache_bytes"]:
+            parts = ", ".join(f"{part:.0%}" for part in offload["streamed_experts_by_tokens"].values())
+            even = ", ".join(map(_rate, offload["even_prefill_by_tokens"].values()))
+            yield f"           if a step fetches {parts} of the experts; with even routing, {even} tokens/s"
     yield from (f"note       {note}" for note in report["notes"])
     if "tensors" in report:
         yield ""

@@ -26,7 +26,7 @@ class DeviceProfile:
     """The compute units that have this speed."""
     source: Literal["measured", "rig", "estimate", "usual"] = "usual"
     solo_bytes_per_second: float = 0.0
-    """Of a CPU's slice: its reading rate while the other slices are idle."""
+    """Of a CPU's slice: its reading rate while the other slices wait for their turns."""
     host_link_bytes_per_second: float = 0.0
     """Of a GPU: from pinned host memory."""
 
@@ -50,7 +50,8 @@ class HardwareProfile:
         solo = found.solo_bytes_per_second
         if device.kind == "cpu" and part < 1:
             # It takes only a few cores to use all of the memory's bandwidth.
-            solo = min(found.speed.bytes_per_second, _CORE_BYTES_PER_SECOND * device.units)
+            by_cores = min(found.speed.bytes_per_second, _CORE_BYTES_PER_SECOND * device.units)
+            solo = max(by_cores, speed.bytes_per_second)
         return replace(found, speed=speed, units=device.units, solo_bytes_per_second=solo)
 
     def speeds(self, groups: Sequence[Sequence[SessionSpec]]) -> dict[str, DeviceSpeed]:
@@ -65,9 +66,10 @@ class HardwareProfile:
                     profile.speed.bytes_per_second,
                     sum(s.device.name == device.name for s in group),
                 )
-                rates[session] = max(
-                    rate, min(profile.solo_bytes_per_second, rate * slices[device.name] / at_once)
-                )
+                # Waiting slices spin, so one whose turn it is may even be slower than when all work at once.
+                takes_turns = at_once < slices[device.name] and profile.solo_bytes_per_second
+                most = rate * slices[device.name] / at_once
+                rates[session] = min(profile.solo_bytes_per_second, most) if takes_turns else rate
             for session, rate in rates.items():
                 device = session.device
                 cores = device.units if device.kind == "cpu" and device.runs_kernels else 0

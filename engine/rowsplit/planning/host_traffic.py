@@ -1,12 +1,15 @@
 """What host-resident weights add to a step: the bytes that a GPU lacks, over its link and the CPU."""
 
 from dataclasses import dataclass
-from math import comb, sqrt
+from math import comb
 
 from rowsplit.lower.offload.spec import HostSpeeds
+from rowsplit.planning.routing import Routing
 
 _MATMUL_SECONDS = {True: 15e-6, False: 80e-6}
 """What a host-resident matmul costs besides its bytes: with pinned memory, and with the host in between."""
+_LOOK_UP_SECONDS = 10e-6
+"""The seven small kernels that a layer of cached experts runs even if it misses none."""
 
 
 @dataclass(frozen=True)
@@ -26,11 +29,17 @@ class HostTraffic:
     used: int = 1
     cache_bytes: float = float("inf")
     """The most of the pool that may hold experts."""
+    even: bool = False
+    """Whether to assume that no expert is favoured, and not the usual routing of a trained model."""
 
     @property
     def cached_bytes(self) -> float:
         """Of experts. Dense matrices come first in the pool."""
         return max(min(self.pool_bytes - self.dense_bytes, self.cache_bytes, self.expert_bytes), 0.0)
+
+    @property
+    def routing(self) -> Routing:
+        return Routing(self.experts, self.used) if self.even else Routing.usual(self.experts, self.used)
 
     @property
     def even_hit_rate(self) -> float:
@@ -39,11 +48,7 @@ class HostTraffic:
 
     @property
     def hit_rate(self) -> float:
-        """An assumption: the more experts there are for each that is used, the more a few are favoured.
-
-        With 37% of them cached, it gives 60% for 8 of 32, and 84% for 8 of 128 or more.
-        """
-        return float(1 - (1 - self.even_hit_rate) ** min(sqrt(self.experts / self.used), 4))
+        return self.routing.hit_rate(self.even_hit_rate)
 
     def decode_seconds(self, hit_rate: float) -> float:
         link, cpu = self.speeds.link_bytes_per_second, self.speeds.cpu_bytes_per_second
@@ -54,12 +59,15 @@ class HostTraffic:
         if not self.expert_layers:
             return seconds
         size, used = self.expert_bytes / self.expert_layers / self.experts, self.used
+        # A layer's experts are two matmuls, which pay the overhead only if they have to wait for an expert.
         if self.pinned:
-            chances = (comb(used, n) * (1 - hit_rate) ** n * hit_rate ** (used - n) for n in range(used + 1))
-            layer = sum(chance * size * _whole_experts(n, link, cpu) for n, chance in enumerate(chances))
+            layer = _LOOK_UP_SECONDS
+            for misses in range(1, used + 1):
+                chance = comb(used, misses) * (1 - hit_rate) ** misses * hit_rate ** (used - misses)
+                layer += chance * (size * _whole_experts(misses, link, cpu) + 2 * overhead)
         else:
-            layer = size * (used / cpu if cpu else self.experts / link)
-        return seconds + self.expert_layers * (layer + 2 * overhead)
+            layer = size * (used / cpu if cpu else self.experts / link) + 2 * overhead
+        return seconds + self.expert_layers * layer
 
     def stream_seconds(self, tokens: int, borrowed_bytes: float) -> float:
         """The link's time in a large step, which takes `borrowed_bytes` of the pool for its scratch."""
@@ -67,9 +75,16 @@ class HostTraffic:
         # Copies that the step overwrites cross twice: for their use, and to be put back.
         overwritten = min(self.dense_bytes, self.pool_bytes) - min(self.dense_bytes, kept)
         dense = max(self.dense_bytes - kept, 0.0) + overwritten
-        uncached = self.expert_bytes - min(self.cached_bytes, max(kept - self.dense_bytes, 0.0))
-        touched = 1 - (1 - self.used / self.experts) ** tokens if self.pinned else 1.0
-        return (dense + touched * uncached) / self.speeds.link_bytes_per_second
+        return (
+            dense + self.streamed_expert_bytes(tokens, borrowed_bytes)
+        ) / self.speeds.link_bytes_per_second
+
+    def streamed_expert_bytes(self, tokens: int, borrowed_bytes: float) -> float:
+        """Those that such a step needs and does not find in what is left of the cache."""
+        if not self.pinned or not self.expert_bytes:
+            return self.expert_bytes
+        cached = min(self.cached_bytes, max(self.pool_bytes - borrowed_bytes - self.dense_bytes, 0.0))
+        return (self.expert_bytes - cached) * self.routing.needed(cached / self.expert_bytes, tokens)
 
 
 def _whole_experts(count: int, link: float, cpu: float) -> float:

@@ -30,6 +30,10 @@ class Prediction:
     """Decode if every expert were equally likely, and not at the assumed hit rate."""
     prefills: Mapping[int, float] = field(default_factory=dict)
     """With host-resident weights, longer prompts are faster. These are by the prompt's length."""
+    even_prefills: Mapping[int, float] = field(default_factory=dict)
+    """If every expert were equally likely, for those lengths and for PREFILL_TOKENS."""
+    streamed_experts: Mapping[int, float] = field(default_factory=dict)
+    """For the same lengths, the part of the host-resident experts that each step is assumed to fetch."""
 
 
 def predict(fit: MemoryFit, depth: int = 0) -> Prediction:
@@ -38,6 +42,7 @@ def predict(fit: MemoryFit, depth: int = 0) -> Prediction:
     host = tuple(predictor.host.values())
     tokens = most if host else min(PREFILL_TOKENS, most)
     long_prompts = [prompt for prompt in _LONG_PROMPTS if host and depth + prompt <= fit.limits.context]
+    routed = [PREFILL_TOKENS, *long_prompts] if any(each.expert_bytes for each in host) else []
     return Prediction(
         predictor.decode(),
         predictor.prefill(PREFILL_TOKENS),
@@ -46,6 +51,8 @@ def predict(fit: MemoryFit, depth: int = 0) -> Prediction:
         host,
         predictor.decode(even=True),
         {prompt: predictor.prefill(prompt) for prompt in long_prompts},
+        {prompt: predictor.prefill(prompt, even=True) for prompt in routed},
+        {prompt: predictor.streamed_experts(min(prompt, most)) for prompt in routed},
     )
 
 
@@ -77,20 +84,17 @@ class Predictor:
         )
         return 1 / (self.decode_step.seconds + sum(waits))
 
-    def prefill(self, prompt: int) -> float:
+    def prefill(self, prompt: int, *, even: bool = False) -> float:
         """Tokens per second."""
         tokens = min(prompt, self._fit.limits.step_tokens)
-        cost, chunks = self.chunk(tokens, prompt // 2), -(-prompt // tokens)
+        cost, chunks = self.chunk(tokens, prompt // 2, even=even), -(-prompt // tokens)
         return tokens * chunks / (cost.seconds + (chunks - 1) * cost.busiest_seconds)
 
-    def chunk(self, tokens: int, before: int) -> StepCost:
+    def chunk(self, tokens: int, before: int, *, even: bool = False) -> StepCost:
         """The link works beside the arithmetic, so a step takes the longer of the two."""
-        cost, limits = self._step(tokens, before), self._fit.limits
-        sizes = self._fit.sizes(limits)
+        cost = self._step(tokens, before)
         streams = [
-            traffic.stream_seconds(
-                tokens, sum(sizes[rank].least_pool_bytes for rank in ranks) * tokens / limits.step_tokens
-            )
+            replace(traffic, even=even).stream_seconds(tokens, self._borrowed_bytes(ranks, tokens))
             for ranks, traffic in self.host.items()
         ]
         return replace(
@@ -98,6 +102,19 @@ class Predictor:
             seconds=max(cost.seconds, sum(streams)),
             busiest_seconds=max([cost.busiest_seconds, *streams]),
         )
+
+    def streamed_experts(self, tokens: int) -> float:
+        """The part of the host-resident experts that crosses the link in a step of so many tokens."""
+        streamed = (
+            traffic.streamed_expert_bytes(tokens, self._borrowed_bytes(ranks, tokens))
+            for ranks, traffic in self.host.items()
+        )
+        return sum(streamed) / sum(traffic.expert_bytes for traffic in self.host.values())
+
+    def _borrowed_bytes(self, ranks: Sequence[int], tokens: int) -> float:
+        limits = self._fit.limits
+        sizes = self._fit.sizes(limits)
+        return sum(sizes[rank].least_pool_bytes for rank in ranks) * tokens / limits.step_tokens
 
     def _step_cost(self, tokens: int, before: int) -> StepCost:
         costs = self._fit.costs

@@ -147,6 +147,8 @@ def _offload(fit: MemoryFit, found: Prediction) -> dict[str, Any]:
         "even_hit_rate": mean(each.even_hit_rate for each in host),
         "even_decode": found.even_decode,
         "prefill_by_tokens": {str(tokens): rate for tokens, rate in found.prefills.items()},
+        "even_prefill_by_tokens": {str(tokens): rate for tokens, rate in found.even_prefills.items()},
+        "streamed_experts_by_tokens": {str(tokens): part for tokens, part in found.streamed_experts.items()},
         "link_bytes_per_second": max(each.speeds.link_bytes_per_second for each in host),
         "cpu_bytes_per_second": max(each.speeds.cpu_bytes_per_second for each in host),
     }

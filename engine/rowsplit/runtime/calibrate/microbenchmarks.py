@@ -29,7 +29,7 @@ from rowsplit_partition.graph import Axis, Graph, Value
 from rowsplit_partition.plan import PlanRequest
 from rowsplit_partition.planner import make_plan
 
-_STREAM, _SMALL, _SOLO = "stream", "small", "solo"
+_STREAM, _SMALL = "stream", "small"
 _WIDTH = {"cpu": 4096, "gpu": 8192}
 _STREAM_BYTES = {"cpu": 512 << 20, "gpu": 1 << 30}
 """For a whole device: more than its caches hold."""
@@ -73,7 +73,7 @@ def measure_devices(
 
 class _DeviceProbe:
     def __init__(self, sessions: Sequence[SessionSpec], type_name: str, options: Options, spare: int) -> None:
-        self._sessions, self._device = sessions, sessions[0].device
+        self._sessions, self._device, self._type_name = sessions, sessions[0].device, type_name
         kind = self._device.kind
         stream_bytes = min(_STREAM_BYTES[kind], self._device.memory_bytes // 8, spare // 2) // len(sessions)
         self._width = _WIDTH[kind]
@@ -82,16 +82,12 @@ class _DeviceProbe:
         self._matrix_bytes = FORMATS[type_name].file_bytes(self._width**2)
         self._small_bytes = FORMATS[type_name].file_bytes(256**2)
         self._counts = {BODY: 2, _STREAM: max(stream_bytes // self._matrix_bytes, 1), _SMALL: _CHAIN}
-        plan = make_plan(self._graph(type_name), PlanRequest(((0,),), (1.0,)))
+        plan = make_plan(self._graph(), PlanRequest(((0,),), (1.0,)))
         transport, limits = choose_transport(sessions[:1], "auto"), _limits(_TOKENS[kind])
         programs = [
             replace(_unloaded(Lowering(plan, [session.device], limits, transport).program(0)), rank=rank)
             for rank, session in enumerate(sessions)
         ]
-        # Only the first slice has this section, so it runs while the others are idle.
-        programs[0] = replace(
-            programs[0], sections={**programs[0].sections, _SOLO: programs[0].sections[_STREAM]}
-        )
         with ExitStack() as stack:
             self._free_before = None if host_of(self._device.name) else free_bytes(self._device)
             supervisor = stack.enter_context(
@@ -103,15 +99,35 @@ class _DeviceProbe:
             self.close = stack.pop_all().close
 
     def profile(self) -> DeviceProfile:
-        speed, solo = self._speed(), 0.0
-        if (
-            len(self._sessions) > 1
-            and self._device.kind == "cpu"
-            and speed.bytes_per_second > _SLOW_BYTES_PER_SECOND
-        ):
-            together, alone = (_seconds(self.deployment, section, 1) for section in (_STREAM, _SOLO))
-            solo = speed.bytes_per_second * together / alone
-        return DeviceProfile(speed, self._reserve_bytes(), self._device.units, "measured", solo)
+        speed, reserve_bytes, solo = self._speed(), self._reserve_bytes(), 0.0
+        is_sliced_cpu = len(self._sessions) > 1 and self._device.kind == "cpu"
+        if is_sliced_cpu and speed.bytes_per_second > _SLOW_BYTES_PER_SECOND:
+            seconds = self._seconds_in_turns()
+            solo = self._matrix_bytes / max(seconds - speed.kernel_seconds, seconds / 2)
+        return DeviceProfile(speed, reserve_bytes, self._device.units, "measured", solo)
+
+    def _seconds_in_turns(self) -> float:
+        """Of one matrix, when the slices are layer groups. It replaces what the probe had loaded.
+
+        A slice that waits for its turn is not idle: it spins, on a core that may be a thread of the working
+        one's. And only all the slices' matrices together are more than the caches hold.
+        """
+        builder, ranks = Builder(), range(len(self._sessions))
+        x = activation(builder.name("input"), (Axis("embed", self._width),))
+        for builder.layer in ranks:
+            x = self._chain(builder, x, self._counts[_STREAM])
+        # The first slice takes the result back, as it does a token, so that steps cannot overlap.
+        graph = builder.graph(len(ranks), (_normed(builder, x),))
+        groups = tuple((rank,) for rank in ranks)
+        plan = make_plan(graph, PlanRequest(groups, (1.0,) * len(ranks), pinned={graph.nodes[-1]: groups[0]}))
+        devices = [session.device for session in self._sessions]
+        lowered = Lowering(
+            plan, devices, _limits(_TOKENS["cpu"]), choose_transport(self._sessions, "auto")
+        ).lowered()
+        programs = [_unloaded(program) for program in lowered.programs]
+        deployment = Deployment(self.deployment.supervisor, replace(lowered, programs=programs))
+        deployment.loaded.result()
+        return _seconds(deployment, BODY, 1, has_fences=True) / len(ranks) / self._counts[_STREAM]
 
     def _speed(self) -> DeviceSpeed:
         counts, tokens = self._counts, _TOKENS[self._device.kind]
@@ -140,17 +156,20 @@ class _DeviceProbe:
         # A value outside this range means that another program took or freed memory meanwhile.
         return beyond + _MARGIN_BYTES[device.kind] if 0 < beyond < 4 * typical else typical
 
-    def _graph(self, type_name: str) -> Graph:
+    def _graph(self) -> Graph:
         builder, outputs = Builder(), []
         for builder.section, count in self._counts.items():
             axis = Axis("embed", 256 if builder.section == _SMALL else self._width)
-            x = activation(builder.name("input"), (axis,))
-            for _ in range(count):
-                size = FORMATS[type_name].file_bytes(axis.size**2)
-                tensor = TensorInfo(builder.name("matrix"), type_name, (axis.size,) * 2, Path(), 0, size)
-                x = matmul(builder, _normed(builder, x), matrix(tensor, (axis,), (axis,)))
-            outputs.append(x)
+            outputs.append(self._chain(builder, activation(builder.name("input"), (axis,)), count))
         return builder.graph(0, tuple(outputs))
+
+    def _chain(self, builder: Builder, x: Value, count: int) -> Value:
+        """So many norms and square matrices, each of which takes the result of the one before."""
+        for _ in range(count):
+            size = FORMATS[self._type_name].file_bytes(x.width**2)
+            tensor = TensorInfo(builder.name("matrix"), self._type_name, (x.width,) * 2, Path(), 0, size)
+            x = matmul(builder, _normed(builder, x), matrix(tensor, x.axes, x.axes))
+        return x
 
 
 def measure_link(sessions: Sequence[SessionSpec], options: Options, kernel_seconds: float) -> Link:

@@ -1,0 +1,57 @@
+"""The cost model against what docs/offload.md and docs/performance.md record of real hardware."""
+
+import pytest
+
+from described_hardware import CPU, card
+from family_models import PUBLISHED, write_family
+from rowsplit.cli.plan import dry_run, report_lines
+from rowsplit.device import Survey
+from rowsplit.gguf.header import read_header
+from rowsplit.models.registry import build_model
+from rowsplit.options import Options
+from rowsplit.planning.hardware import DeviceProfile, HardwareProfile
+from rowsplit.planning.rig import read_rig
+from rowsplit.planning.routing import Routing
+from rowsplit.planning.topology import build_topology
+from rowsplit_partition.cost import DeviceSpeed
+
+H100 = {"memory": "79G", "bandwidth_gb_s": 3300, "tflop_s": 480, "kernel_us": 2.3, "units": 132, "sm": 90}
+
+
+@pytest.mark.parametrize(("cached", "hits"), [(0.25, 0.503), (0.375, 0.667), (0.5, 0.797), (0.75, 0.952)])
+def test_the_usual_routing_gives_the_hits_that_were_recorded_of_granite(cached, hits):
+    assert Routing.usual(32, 8).hit_rate(cached) == pytest.approx(hits, abs=0.02)
+
+
+def test_one_token_needs_just_the_experts_that_it_misses_and_more_tokens_need_more():
+    usual, even = Routing.usual(128, 8), Routing(128, 8)
+    assert usual.needed(0.25, 1) * 96 == pytest.approx(8 * (1 - usual.hit_rate(0.25)), rel=0.01)
+    assert even.needed(0.25, 10) == pytest.approx(1 - (15 / 16) ** 10)
+    assert usual.needed(0.25, 64) < usual.needed(0.25, 2048) < even.needed(0.25, 2048)
+
+
+def test_a_mixture_in_host_memory_is_predicted_within_a_quarter(tmp_path, rig):
+    path = write_family(tmp_path / "m.gguf", PUBLISHED["Qwen3-VL-30B-A3B"], "Q4_K_M", weights=False)
+    model, options = build_model(read_header(path)), Options(memory="gpu0=8G", context=4096)
+
+    def report(link, memory):
+        host = {**CPU, "bandwidth_gb_s": memory}
+        return dry_run(model, options, rig(card(**H100, host_link_gb_s=link), host))
+
+    skewed, even = report(45, 66.5), report(51.5, 94)["offload"]
+    assert skewed["predicted"]["decode"] == pytest.approx(251, rel=0.25)
+    assert skewed["offload"]["prefill_by_tokens"]["2048"] == pytest.approx(12229, rel=0.25)
+    assert even["even_decode"] == pytest.approx(88, rel=0.25)
+    assert even["even_prefill_by_tokens"]["2048"] == pytest.approx(7944, rel=0.25)
+    fetched = skewed["offload"]["streamed_experts_by_tokens"]["2048"]
+    assert f"{fetched:.0%} of the experts; with even" in "".join(report_lines({"model": "m", **skewed}))
+
+
+@pytest.mark.parametrize(("in_turns", "expected"), [(8e9, 8e9), (15e9, 15e9), (30e9, 20e9)])
+def test_layers_on_slices_of_a_cpu_read_as_slices_were_measured_to_in_turns(in_turns, expected):
+    devices = Survey(read_rig("4090").devices)
+    measured = DeviceProfile(DeviceSpeed(10e9, 1e11, 1e-6), 0, 8, "measured", in_turns)
+    profile = HardwareProfile(dict.fromkeys(("cpu0.0", "cpu0.1"), measured))
+    for split, rate in (("row", 10e9), ("layer", expected)):
+        speeds = profile.speeds(build_topology(Options("cpu0/2", split), devices).groups)
+        assert [speed.bytes_per_second for speed in speeds.values()] == [rate, rate]
