@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import gguf
 import numpy as np
 
+from fake_rounds import play_round
 from rowsplit.errors import DeviceError
 from rowsplit.ops.common.step_metadata import SAMPLING, sampling_table, table_bytes
 from rowsplit.scheduler.overlap import Statistics, StepQueue
@@ -123,7 +124,7 @@ class FakeRunner:
         self._kv = np.full((self.limits.pages, self.limits.page_tokens, 3), -7)
         """Each slot's token, its position, and the next token as the head was given it."""
         self._rows, self.tokens, self._fed_back = None, {}, True
-        self._host, self.copies = {}, []
+        self._host, self.copies, self._cursors = {}, [], {}
         self._lock = threading.Lock()
         self._unsettled = [] if paused else None
 
@@ -260,8 +261,9 @@ class FakeRunner:
             assert self._states[state_slots.source] == tokens[: span.position]
             assert 0 <= state_slots.snapshot_tokens <= len(span.tokens)
             writes = [(state_slots.target, tokens)]
-            if state_slots.snapshot_tokens:
-                writes.append((state_slots.snapshot, tokens[: span.position + state_slots.snapshot_tokens]))
+            for count, slot in state_slots.snapshots.items():
+                assert count <= len(span.tokens) and slot != state_slots.source
+                writes.append((slot, tokens[: span.position + count]))
             for slot, state in writes:
                 assert 0 <= slot < self.limits.states
                 assert slot not in [
@@ -270,6 +272,11 @@ class FakeRunner:
                 ]
                 written[slot] = state
         self._states |= written
+
+    def run_round(self, round_, *, read_logits=False):
+        logits, outcomes = play_round(self, round_, self._cursors)
+        self.dead |= bool(self.draft and self.draft.dead)
+        return self._future(logits if read_logits else logits[:0]), self._future(outcomes)
 
     def hidden_states(self, rows):
         return self._future(self._rows[:rows, :8])

@@ -15,6 +15,8 @@ NON_FINITE = -1
 """The token sampled from a row that holds a NaN or +inf, or in which no token is allowed."""
 
 _LEAST_SNAPSHOTS = 3
+_LEAST_STATES_WITH_HEAD = 8
+"""A round keeps the state after each token that it checks."""
 _LEAST_WINDOW_PAGES = 256
 
 
@@ -77,6 +79,8 @@ class Limits:
     """Whether to draft that many wherever possible, whatever it costs."""
     head: HeadKind | None = None
     """The model's multi-token prediction head, if one is loaded."""
+    rounds: bool = False
+    """Whether the runner has `run_round`."""
     prompt_cache: HostSlotCounts = HostSlotCounts()  # noqa: RUF009 (it is a tuple)
 
     @property
@@ -92,6 +96,8 @@ class Limits:
         """These limits for a model that has such layers."""
         sequences = min(self.most_sequences, self.pages)
         states = sequences + max(_LEAST_SNAPSHOTS, sequences // 4) if recurrent else 0
+        if recurrent and self.head:
+            states = max(states, _LEAST_STATES_WITH_HEAD)
         limits = replace(self, window=window, states=states)
         if not window:
             return limits
@@ -116,6 +122,14 @@ class StateSlots:
     snapshot: int = NO_STATE
     snapshot_tokens: int = 0
     """If not 0, `snapshot` gets the state after so many of the span's tokens."""
+    later: tuple[int, ...] = ()
+    """More snapshots, each a token after the one before. No snapshot may be the source."""
+
+    @property
+    def snapshots(self) -> dict[int, int]:
+        """The slot of each snapshot, by the count of the span's tokens that it holds."""
+        slots = (self.snapshot, *self.later) if self.snapshot_tokens else ()
+        return dict(enumerate(slots, self.snapshot_tokens))
 
 
 # Not frozen, which would make it several times slower to build; a step has one for each sequence.
@@ -175,6 +189,64 @@ class SampleParams:
     """An earlier row, if it is not to be sampled from its own."""
 
 
+class Start(NamedTuple):
+    """Where a sequence stands before its first round."""
+
+    position: int
+    token: int
+    """Its latest, which lies at that position and has no KV yet."""
+    source: int
+    """The slot of its recurrent state."""
+
+
+class Snapshot(NamedTuple):
+    """A slot for the recurrent state after so many of a sequence's tokens."""
+
+    tokens: int = 0
+    slot: int = NO_STATE
+
+
+@dataclass(slots=True)
+class Lane:
+    """One sequence's part in a round."""
+
+    cursor: int
+    """Which of the device's records holds the sequence's position, latest token and drafts between rounds."""
+    start: Start | None
+    """None goes on from the round just before, with no other pass sampled in between."""
+    span: Span
+    """As long as the check, and ending as far on as the round can reach. The device puts in the tokens, the
+    position and the source. The snapshots and the target are a slot for the state after each token."""
+    draft_span: Span | None
+    """The same for a draft model's first pass, which has two tokens."""
+    params: SampleParams
+    """With no mask. Its `noise` is the seed from which that of each position is made."""
+    snapshot: Snapshot = Snapshot()  # noqa: RUF009 (it is a tuple)
+    """If the check comes to that state, this slot gets it in place of the span's."""
+    accepts: int | None = None
+    """For benchmarks: so many drafts are accepted, whatever the model samples."""
+
+
+@dataclass(slots=True)
+class Round:
+    """A check of the drafts that the round before left on the device, and then the passes that make more."""
+
+    lanes: Sequence[Lane]
+    checked: int
+    """How many drafts of each lane it checks."""
+    drafts: int
+    """How many it makes. Both counts must fit a step with a row for each lane's latest token besides."""
+
+
+class Outcome(NamedTuple):
+    """What a round's check found for one lane."""
+
+    tokens: list[int]
+    """The accepted drafts, and the token after them."""
+    state: int
+    """The slot of the recurrent state before the last of them."""
+
+
 class DraftModel(Protocol):
     """A small model beside a Runner's own, with the same two calls. They share one queue."""
 
@@ -221,6 +293,12 @@ class Runner(Protocol):
         Each token goes with the hidden state in the same place of the latest forward pass. If a span has a
         state `source`, its token goes with the hidden state behind that row of the head's last logits.
         """
+        ...
+
+    def run_round(
+        self, round_: Round, *, read_logits: bool = False
+    ) -> tuple[Future[NDArray[np.float32]], Future[list[Outcome]]]:
+        """Queue a round. The results are its check's logits, as from `forward`, and each lane's outcome."""
         ...
 
     def hidden_states(self, rows: int) -> Future[NDArray[np.float32]]:

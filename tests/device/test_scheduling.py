@@ -107,7 +107,9 @@ def test_drafts_change_no_reply_even_if_a_worker_is_killed(target, models, name,
     prompts = [words(40, 0), words(7, 1), words(70, 2)]
     bias = {"logit_bias": FEW_TOKENS} if draft == "ngram" else {}
     # At this temperature the noise, which drafters share, decides so much that a random one is often right.
-    samplings = [GREEDY, GREEDY | {"temperature": 3, "seed": 3, "repeat_penalty": 2}]
+    # Without a penalty, a head or a draft model works in rounds, where the device makes that noise.
+    hot = GREEDY | {"temperature": 3, "seed": 3}
+    samplings = [GREEDY, hot | {"repeat_penalty": 2}, hot | {"logit_bias": {7: 9}}]
     requests = [{"max_tokens": 50, **sampling, **bias} for sampling in samplings]
     with target.engine(models[name], **SMALL, draft="none") as engine:
         plain = [engine.replies(prompts, **request) for request in requests]
@@ -116,7 +118,7 @@ def test_drafts_change_no_reply_even_if_a_worker_is_killed(target, models, name,
     with target.engine(models[name], devices, **SMALL, **options, **drafting) as engine:
         drafted = [engine.replies(prompts, **requests[0])]
         os.kill(engine.sessions[-1].pid, signal.SIGKILL)
-        drafted.append(engine.replies(prompts, **requests[1]))
+        drafted += [engine.replies(prompts, **request) for request in requests[1:]]
         counts, head = engine._core.statistics(), engine._core._recovery.model.limits.head
         for replies, expected in zip(drafted, plain, strict=True):
             for each in zip(prompts, replies, expected, strict=True):
@@ -125,6 +127,43 @@ def test_drafts_change_no_reply_even_if_a_worker_is_killed(target, models, name,
     assert bool(head) == (draft == "auto" or "mtp" in draft)
     if draft == name:
         assert all(each.usage.accepted_tokens >= 0.8 * each.usage.drafted_tokens > 0 for each in drafted[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "draft"),
+    [
+        ("qwen35moe with a head", "mtp"),
+        pytest.param("gemma4", "mtp", marks=slow),
+        pytest.param("llama", "llama", marks=slow),
+    ],
+)
+def test_rounds_draft_what_the_host_would_and_their_reply_is_cached(target, models, monkeypatch, name, draft):
+    hot = {"max_tokens": 110, "ignore_eos": True, "temperature": 2, "seed": 1}
+    with target.engine(models[name], **SMALL, draft=models.get(draft, draft), draft_tokens=3) as engine:
+        runner, rounds = engine._core._recovery.model, []
+        run_round = runner.run_round
+
+        def watched(round_, **keywords):
+            logits, outcomes = run_round(round_, **keywords)
+            rounds.append(outcomes)
+            return logits, outcomes
+
+        monkeypatch.setattr(runner, "run_round", watched)
+        engine.reply(prompt := words(40, 5), **hot)
+        count = len(rounds)
+        text = [token for each in rounds for token in each.result()[0].tokens]
+        # A penalty that changes no logit keeps the host in every step.
+        by_host = engine.reply(prompt, **hot, logprobs=0, presence_penalty=1e-30)
+        assert len(rounds) == count and text == ids(by_host)[1 : 1 + len(text)] and len(text) > 105
+        # The first round has no drafts to check, so the two runs may part their steps differently.
+        assert len(text) - len(rounds) == pytest.approx(by_host.usage.accepted_tokens, abs=3)
+        assert by_host.usage.accepted_tokens > 15
+
+        prompt = words(40, 6)
+        going_on = prompt + ids(engine.reply(prompt, **hot, logprobs=0))
+        reply = engine.reply(going_on, max_tokens=8, **GREEDY)
+        assert reply.usage.cached_tokens == 128
+        assert_as_if_alone(engine, going_on, reply)
 
 
 @slow

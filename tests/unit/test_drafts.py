@@ -22,6 +22,8 @@ SAMPLINGS = [GREEDY, Sampling(seed=1), Sampling(seed=2, repeat_penalty=1.1, freq
 KINDS = [{}, {"window": 6}, {"recurrent": True}, {"window": 9, "recurrent": True}]
 HEADS = ["layer", "assistant"]
 DRAFTERS = ["ngram", "model", "model in place", *HEADS]
+IN_ROUNDS = DRAFTERS[2:]
+BIASED = Sampling(seed=4, logit_bias={3: 1.5, 9: -np.inf})
 
 
 def repetitive(chance, salt=0):
@@ -56,24 +58,26 @@ class NoSumOfSeven:
         self.total += token
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(168))
 def test_drafted_replies_are_the_plain_ones_through_stops_cancels_preemption_and_failures(seed):
-    rng = random.Random(seed)
+    rng, rounds = random.Random(seed), seed >= 120
     logits = repetitive(rng.choice([0.4, 0.8, 1]))
 
     def new_runner(error=None, dies_at_step=None):
         page_tokens = rng.choice([4, 16])
         sizes = {"page_tokens": page_tokens, "pages": rng.choice([96, 160, 800]) // page_tokens}
-        sizes["step_outputs"], drafter = rng.choice([4, 16]), DRAFTERS[seed // 4 % 5]
+        sizes["step_outputs"], drafter = rng.choice([4 + 8 * rounds, 16]), DRAFTERS[seed // 4 % 5]
+        drafter = IN_ROUNDS[seed // 4 % 3] if rounds else drafter
         own = rng.choice([logits, repetitive(0.7, salt=1)])
         runner = model(
             logits,
             step_tokens=rng.choice([5, 16, 64]),
             head=drafter if drafter in HEADS else None,
-            streams=rng.choice([1, 3, 4]),
+            streams=rng.choice([1, 3, 4 + 8 * rounds]),
             draft_tokens=rng.choice([1, 3, 8]),
             fixed_drafts=True,
             decode_batches=rng.choice([1, 1, 1 if drafter == "model in place" else 2]),
+            rounds=rounds,
             prompt_cache=HostSlotCounts(*(rng.choice([0, 30]) for _ in range(3))),
             dies_at_step=dies_at_step,
             **sizes,
@@ -82,7 +86,7 @@ def test_drafted_replies_are_the_plain_ones_through_stops_cancels_preemption_and
         runner.head_logits = own
         if drafter.startswith("model"):
             dies = dies_at_step and rng.choice([None, dies_at_step // 2])
-            runner.draft = model(own, dies_at_step=dies, **sizes, **rng.choice(KINDS))
+            runner.draft = model(own, dies_at_step=dies, **sizes, **rng.choice(KINDS[: 2 if rounds else 4]))
         if drafter == "model in place":
             runner.share_tokens(runner.draft)
         return runner
@@ -91,13 +95,15 @@ def test_drafted_replies_are_the_plain_ones_through_stops_cancels_preemption_and
     with closing(Scheduler(runner, recover=new_runner, most_ahead=rng.randrange(4))) as scheduler:
         clients, cancelled = [], []
         for _ in range(9):
+            # A penalty or a grammar keeps its neighbours out of rounds too, so they are rare there.
+            blind = rounds and rng.random() < 0.85
             request = Request(
                 random.Random(rng.randrange(3)).choices(range(VOCAB), k=rng.randint(5, 40)),
-                rng.choice(SAMPLINGS),
+                rng.choice([*SAMPLINGS[:2], BIASED] if blind else SAMPLINGS),
                 rng.randint(1, 45),
                 frozenset(rng.sample(range(VOCAB), 2)),
                 logprobs=rng.choice([None, 0]),
-                constraint=rng.choice([None, None, NoSumOfSeven()]),
+                constraint=None if blind else rng.choice([None, None, NoSumOfSeven()]),
             )
             clients.append(Client(scheduler, request))
             if rng.random() < 0.2:
@@ -125,11 +131,11 @@ def test_drafted_replies_are_the_plain_ones_through_stops_cancels_preemption_and
 
 
 def perfectly_drafted(drafter, **keywords):
-    runner = FakeRunner(
-        draft_tokens=3, fixed_drafts=True, head=drafter if drafter in HEADS else None, **keywords
-    )
+    drafter, _, rounds = drafter.partition(", ")
+    head = drafter if drafter in HEADS else None
+    runner = FakeRunner(draft_tokens=3, fixed_drafts=True, head=head, rounds=bool(rounds), **keywords)
     if drafter.startswith("model"):
-        runner.draft = FakeRunner(**keywords)
+        runner.draft = FakeRunner(**keywords | ({"recurrent": False} if rounds else {}))
     if drafter == "model in place":
         runner.share_tokens(runner.draft)
     return runner
@@ -137,7 +143,7 @@ def perfectly_drafted(drafter, **keywords):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("sampling", SAMPLINGS[:2])
-@pytest.mark.parametrize("drafter", DRAFTERS[1:])
+@pytest.mark.parametrize("drafter", [*DRAFTERS[1:], *(f"{name}, rounds" for name in IN_ROUNDS)])
 def test_a_drafter_equal_to_the_model_is_always_right_and_its_reply_is_cached(drafter, kind, sampling):
     runner = perfectly_drafted(drafter, **kind)
     with closing(Scheduler(runner)) as scheduler:
@@ -150,17 +156,18 @@ def test_a_drafter_equal_to_the_model_is_always_right_and_its_reply_is_cached(dr
     assert sum(span.position == 0 for step in (runner.draft or runner).steps for span in step) == 1
 
 
-@pytest.mark.parametrize("decode_batches", [1, 2])
+@pytest.mark.parametrize(("decode_batches", "rounds"), [(1, ""), (2, ""), (1, ", rounds")])
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("drafter", ["model", *HEADS])
-def test_a_rejected_draft_leaves_no_trace_in_the_drafter(drafter, kind, decode_batches):
+def test_a_rejected_draft_leaves_no_trace_in_the_drafter(drafter, kind, decode_batches, rounds):
     """The drafter is wrong at every fifth position, and must be right at all the others."""
 
     def logits(tokens):
         return logits_after(tokens) * (1 if len(tokens) % 5 else -1)
 
     drafter += " in place" * (drafter == "model" and decode_batches == 1)
-    runner = perfectly_drafted(drafter, step_outputs=12, streams=3, decode_batches=decode_batches, **kind)
+    sizes = {"step_outputs": 12, "streams": 12 if rounds else 3, "decode_batches": decode_batches}
+    runner = perfectly_drafted(drafter + rounds, **sizes, **kind)
     runner.head_logits = logits
     if runner.draft:
         runner.draft.logits = logits
@@ -293,3 +300,69 @@ def test_drafts_that_pay_on_a_fast_device_go_on_after_stalls(monkeypatch, drafte
     speed = device.tokens_per_second(1000)
     assert sum(len(step[0].tokens) > 2 for step in runner.steps[-100:]) > 90
     assert speed * 0.00174 > (0.95 if stalls else 1.25)
+
+
+class TimedRounds(TimedDevice):
+    """A device that runs rounds. Each answer takes up to `delay_seconds` to reach the host, in order."""
+
+    def __init__(self, monkeypatch, drafter, check_seconds, pass_seconds, delay_seconds, stalls=0):
+        runner = perfectly_drafted(f"{drafter}, rounds", context=1024, pages=256, step_outputs=16)
+        runner.limits = replace(runner.limits, draft_tokens=15, fixed_drafts=False)
+        self.clock = SimulatedTime(monkeypatch, runner, None, synthetic_acceptance=0.75)
+        self.free_at, self.answers, self.lengths, self.idle_seconds = 0.0, [], [], []
+        self._random, self._delay_seconds = random.Random(0), delay_seconds
+        plain = {"forward": runner.forward, "sample": runner.sample}
+        timed = {
+            "forward": lambda *given, **more: self._run(plain["forward"](*given, **more), 0.00173),
+            "sample": lambda *given, **more: self._run(plain["sample"](*given, **more), 0),
+        }
+        run_round = runner.run_round
+
+        def timed_round(round_, **keywords):
+            vars(runner).update(plain)
+            logits, outcomes = run_round(round_, **keywords)
+            vars(runner).update(timed)
+            self.lengths.append(round_.checked)
+            self.idle_seconds.append(max(self.clock.now - self.free_at, 0))
+            stall = 0.02 * (1 < len(self.lengths) <= 1 + stalls)
+            outcomes = self._run(
+                outcomes, stall + (check_seconds(round_.checked) if round_.checked else 0.00173)
+            )
+            self.free_at += round_.drafts * pass_seconds
+            return logits, outcomes
+
+        vars(runner).update(timed, run_round=timed_round)
+
+    def _run(self, done, seconds):
+        self.free_at = max(self.free_at, self.clock.now) + seconds
+        due = self.free_at + self._random.uniform(0, self._delay_seconds)
+        self.answers.append((max([due, *(at for at, *_ in self.answers[-1:])]), Future(), done.result()))
+        return self.answers[-1][1]
+
+
+@pytest.mark.parametrize("drafter", ["model in place", "layer"])
+@pytest.mark.parametrize(
+    ("check_seconds", "pass_seconds", "good_lengths"),
+    [
+        (lambda drafts: 0.002 + 0.0005 * (drafts > 7), 0.00049, {2, 3, 4}),
+        (lambda drafts: 0.002 + 0.0005 * (drafts > 7), 0.00005, {6, 7}),
+        (lambda drafts: 0.0012 + 0.0006 * drafts, 0.0005, {1, 2}),
+    ],
+)
+def test_rounds_keep_a_fast_device_busy_behind_a_slow_host_and_settle_on_a_good_length(
+    monkeypatch, drafter, check_seconds, pass_seconds, good_lengths
+):
+    device = TimedRounds(monkeypatch, drafter, check_seconds, pass_seconds, delay_seconds=0.002)
+    speed = device.tokens_per_second(700)
+    best = max((1 - 0.75 ** (n + 1)) / 0.25 / (check_seconds(n) + n * pass_seconds) for n in range(1, 16))
+    assert speed > 0.9 * best
+    assert not any(device.idle_seconds[1:-6])
+    assert np.mean([length in good_lengths for length in device.lengths[40:-6]]) > 0.9
+
+
+def test_rounds_stop_where_they_would_lose_and_go_on_after_stalls(monkeypatch):
+    losing = TimedRounds(monkeypatch, "layer", lambda drafts: 0.00173 * (1 + drafts), 0.0002, 0.0002)
+    assert losing.tokens_per_second(700) * 0.00173 > 0.92 and 0 < len(losing.lengths) < 50
+    stalled = TimedRounds(monkeypatch, "layer", lambda drafts: 0.002, 0.0003, 0.0002, stalls=4)
+    stalled.tokens_per_second(700)
+    assert sum(length > 1 for length in stalled.lengths) > 150

@@ -105,6 +105,8 @@ class _RandomFeed:
 
     def __init__(self, runner: Runner, random: np.random.Generator) -> None:
         self._runner, self._random = runner, random
+        # In a round the device feeds itself.
+        self.limits = replace(runner.limits, rounds=False)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._runner, name)

@@ -68,7 +68,7 @@ class Trial:
             window=max((state.source.window for state in states), default=0),
             window_pages=1 + max((page for span in spans for page in span.window_pages or ()), default=0),
             states=1
-            + max((max(span.state_slots.target, span.state_slots.snapshot) for span in spans), default=0),
+            + max((max([s.state_slots.target, *s.state_slots.snapshots.values()]) for s in spans), default=0),
         )
 
     def lower(

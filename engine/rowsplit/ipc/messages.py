@@ -148,6 +148,8 @@ class RunStep(_Tagged):
     """Whether each session answers with its spans."""
     before: "list[tuple[RunStep, bytes]]" = []
     """Steps that run first, each with its table. They read nothing, and get no answer of their own."""
+    after: "list[RunStep]" = []
+    """Steps that run after the read, on the tables that are there. The answer does not wait for them."""
 
 
 class CopyKv(_Tagged):

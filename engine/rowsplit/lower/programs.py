@@ -18,6 +18,7 @@ from rowsplit.lower.prompt_cache import kv_buffers
 from rowsplit.lower.reference_calls import reference_steps
 from rowsplit.ops.common.builder import BODIES, SAMPLE
 from rowsplit.ops.common.launch_context import Allocations, LaunchContext, pitch
+from rowsplit.ops.common.round_table import round_bytes
 from rowsplit.ops.common.step_metadata import SAMPLING, STEP, table_bytes
 from rowsplit.ops.matmul.common.prefetch import with_prefetch
 from rowsplit.ops.registry import OPS
@@ -158,6 +159,8 @@ class Lowering:
         samples_here = any(unit.section == SAMPLE for unit in self.units(rank))
         buffers[STEP] = Buffer(sizes[STEP], "counter")
         buffers[SAMPLING] = Buffer(sizes[SAMPLING] if samples_here else TABLE_HEADER_BYTES, "counter")
+        if self._limits.draft_tokens:
+            buffers |= {name: Buffer(size, "counter") for name, size in round_bytes(self._limits).items()}
         buffer_of = layout.buffer_of | self._shared.buffer_of
         named = {value.name: buffer_of[value] for value in self._lasting if value in buffer_of}
         frame = Program(rank, buffers, (), {step.section: {} for step in steps}, arena, named)

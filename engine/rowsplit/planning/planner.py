@@ -6,6 +6,7 @@ from functools import cached_property
 
 from rowsplit.errors import InputError
 from rowsplit.lower.programs import Lowered, Lowering
+from rowsplit.lower.rounds import with_rounds
 from rowsplit.models.registry import Model
 from rowsplit.options import Options
 from rowsplit.planning.cost import CostModel
@@ -37,10 +38,11 @@ class ExecutionPlan:
         lowered = Lowering(
             self.plan, devices, self.limits, self.topology.transport, self.topology.offloads
         ).lowered()
-        if self.draft is None:
-            return lowered
-        programs = list(lowered.programs)
-        programs[self.draft.rank] = self.draft.beside(programs[self.draft.rank], self.limits)
+        programs, draft = list(lowered.programs), self.draft
+        if draft is not None:
+            programs[draft.rank] = draft.beside(programs[draft.rank], self.limits)
+        if self.limits.head or (draft is not None and draft.shares_tokens and not draft.model.recurrent):
+            programs = list(with_rounds(self.plan, programs, devices, self.limits, lowered.fences))
         return replace(lowered, programs=programs)
 
 

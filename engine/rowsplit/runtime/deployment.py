@@ -22,6 +22,9 @@ _SLOWEST_FLOPS = {"cpu": 2e8, "gpu": 2e10}
 """Far under any real device, even a busy one: a deadline is for work that will never end."""
 _SLOWEST_COPY_SECONDS = 0.5
 
+Runs = Sequence[tuple[str, int]]
+"""Sections, each with its rows."""
+
 
 class Deployment:
     """One set of loaded Programs. It numbers the fences of each step, and gives each step a deadline."""
@@ -68,7 +71,7 @@ class Deployment:
         self,
         table_name: str,
         table: Table,
-        runs: Sequence[tuple[str, int]],
+        runs: Runs,
         *,
         read: ReadValue | None = None,
         flops: float = 0.0,
@@ -77,25 +80,45 @@ class Deployment:
     ) -> Future[Any]:
         """Upload a table and run these sections, each for so many rows. Call it from one thread at a time."""
         step, payload = self._step(table_name, table, runs, flops, read, profile)
-        step.before.extend(self._held)
-        seconds, self._held, self._held_seconds = PATIENCE_SECONDS + self._held_seconds, [], 0.0
-        return self.supervisor.request(step, payload, seconds=seconds, convert=convert)
+        return self.supervisor.request(step, payload, seconds=self._take_held(step), convert=convert)
 
-    def hold(self, table_name: str, table: Table, runs: Sequence[tuple[str, int]], flops: float) -> None:
+    def hold(self, table_name: str, table: Table, runs: Runs, flops: float) -> None:
         """As `submit`, but sent with whatever comes next: a message can cost as much as a small pass."""
         self._held.append(self._step(table_name, table, runs, flops, None, profile=False))
+
+    def resume(
+        self,
+        runs: Runs,
+        read: ReadValue,
+        convert: Callable[[Answers], Any],
+        after: Sequence[Runs],
+        after_flops: float,
+    ) -> Future[Any]:
+        """As `submit`, on tables that kernels have written. Each of `after` follows the read, with a base."""
+        step, _ = self._step("", None, runs, 0, read, profile=False)
+        seconds = self._take_held(step)
+        # Their time counts towards the deadline of the next request.
+        self._held_seconds = after_flops / self._flops
+        step.after.extend(self._step("", None, each, 0, None, profile=False)[0] for each in after)
+        return self.supervisor.request(step, seconds=seconds, convert=convert)
 
     def copy_kv(self, copies: Sequence[KvCopy]) -> Future[None]:
         if self._held:
             self.submit(STEP, np.zeros(HEADER_WORDS, np.int32), [])
-        seconds = PATIENCE_SECONDS + _SLOWEST_COPY_SECONDS * len(copies)
+        seconds = PATIENCE_SECONDS + self._held_seconds + _SLOWEST_COPY_SECONDS * len(copies)
         return self.supervisor.request(CopyKv(list(copies)), seconds=seconds, convert=lambda _: None)
+
+    def _take_held(self, step: RunStep) -> float:
+        """Puts the held steps before this one, and gives the seconds that all of them may take."""
+        step.before.extend(self._held)
+        seconds, self._held, self._held_seconds = PATIENCE_SECONDS + self._held_seconds, [], 0.0
+        return seconds
 
     def _step(
         self,
         name: str,
-        table: Table,
-        runs: Sequence[tuple[str, int]],
+        table: Table | None,
+        runs: Runs,
         flops: float,
         read: ReadValue | None,
         profile: bool,
@@ -104,7 +127,8 @@ class Deployment:
         base, self._base = self._base, (self._base + self._fences) & 0xFFFF_FFFF
         # The workers' own waits outlast the front's, which can tell better who is at fault.
         seconds = 8 * (PATIENCE_SECONDS + self._held_seconds)
-        return RunStep(name, list(runs), base, seconds, read, profile), self._stamped(table, base)
+        payload = b"" if table is None else self._stamped(table, base)
+        return RunStep(name, list(runs), base, seconds, read, profile), payload
 
     @staticmethod
     def _stamped(table: Table, base: int) -> bytes:

@@ -22,6 +22,7 @@ from rowsplit.lower.programs import SAMPLE_ALONE
 from rowsplit.models.draft import build_with_draft
 from rowsplit.ops.common.builder import BODY, HEAD, MTP_BODY, MTP_HEAD, MTP_SECTIONS, SAMPLE
 from rowsplit.ops.common.launch_context import pitch
+from rowsplit.ops.common.round_table import ROUND
 from rowsplit.ops.common.step_metadata import (
     OUTPUT_COUNT,
     SAMPLING,
@@ -41,9 +42,10 @@ from rowsplit.runtime.deployment import Deployment
 from rowsplit.runtime.draft_runner import DraftRunner
 from rowsplit.runtime.inventory import Inventory
 from rowsplit.runtime.model_files import ModelFiles
+from rowsplit.runtime.round_runner import submit_round
 from rowsplit.runtime.supervisor import Answers, Supervisor
 from rowsplit.runtime.trace import Trace
-from rowsplit.step import KvCopy, Limits, SampleParams, Span
+from rowsplit.step import KvCopy, Limits, Outcome, Round, SampleParams, Span
 from rowsplit_partition.graph import Value
 
 _LAUNCH_FLOPS, _TENSOR_CORE_LAUNCH_FLOPS = 64 * 10**9, 4 * 10**12
@@ -131,6 +133,8 @@ class ModelRunner:
             self.execution_plan.limits,
             stages=sum(bool(request.active(group)) for group in request.groups),
             attention_limit=flops // self._most_flops_per_key,
+            # A trace is made one section at a time.
+            rounds=ROUND in self.execution_plan.lowered.programs[0].buffer_of and self._trace is None,
         )
 
     @cached_property
@@ -178,6 +182,20 @@ class ModelRunner:
         table = step_table(spans)
         runs = (MTP_BODY, int(table[TOKEN_COUNT])), (MTP_HEAD, int(table[OUTPUT_COUNT]))
         self.deployment.hold(STEP, table, [run for run in runs if run[1]], self._flops(spans))
+
+    def run_round(
+        self, round_: Round, *, read_logits: bool = False
+    ) -> tuple[Future[NDArray[np.float32]], Future[list[Outcome]]]:
+        logits, outcomes = submit_round(
+            self.deployment,
+            round_,
+            self.execution_plan.plan.lead,
+            self._flops([lane.span for lane in round_.lanes]),
+            self._read(self._logits, read_logits * len(round_.lanes) * (round_.checked + 1)),
+            lambda answers: self._rows(answers, self._logits),
+            has_head=self.limits.head is not None,
+        )
+        return logits or self._no_logits, outcomes
 
     def hidden_states(self, rows: int) -> Future[NDArray[np.float32]]:
         (hidden,) = self._hidden

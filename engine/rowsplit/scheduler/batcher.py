@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from rowsplit.scheduler.kv_cache import PagePool
+from rowsplit.scheduler.kv_cache import PAGES_PER_SNAPSHOT, PagePool
 from rowsplit.scheduler.sequence import SequenceState
 from rowsplit.scheduler.step_times import StepTimes
 from rowsplit.step import NO_STATE, Limits, Span, sampled
@@ -26,8 +26,6 @@ _MOST_OVERTAKES = 16
 _LOOK_AHEAD = 128
 _OLDEST_PROMPT_SHARE = 4
 """The shortest prompts go first, but the oldest always gets one part in so many."""
-_PAGES_PER_SNAPSHOT = 4
-"""A step with drafts leaves no snapshot of recurrent state, so drafts stop short of every so many pages."""
 
 
 @dataclass
@@ -100,13 +98,17 @@ class Batcher:
                 self._too_large.clear()
                 self._awaiting_prefix.clear()
 
-    def next_batch(self) -> Batch | None:
-        """The next step, counted as queued; None if nothing can run until a step ends or a request comes."""
+    def begin_step(self) -> None:
+        """Free what the steps so far have left behind, and admit the sequences that then fit."""
         tables = self.running if self.limits.window else ()
         slid = [self.pool.slide(each.table, each.queued) for each in tables if each.table is not None]
         if self.pool.begin_step() or any(slid):
             self._too_large.clear()
         self._admit()
+
+    def next_batch(self) -> Batch | None:
+        """The next step, counted as queued; None if nothing can run until a step ends or a request comes."""
+        self.begin_step()
         batch = Batch(feeds_back=not self.is_pipelined)
         counts = self._share_step()
         left = len(counts)
@@ -127,7 +129,8 @@ class Batcher:
             if self.limits.attention_limit:
                 count = min(count, self.limits.attention_limit // (stop + count) - len(span.tokens))
             if pool.states.size and sequence.request.reuse_prefix:
-                count = min(count, -(stop + 1) % (_PAGES_PER_SNAPSHOT * pool.page_tokens))
+                # A step with drafts leaves no snapshot, so they stop short of where one is due.
+                count = min(count, -(stop + 1) % (PAGES_PER_SNAPSHOT * pool.page_tokens))
             if pool.states.size and (state_slots.snapshot_tokens or not pool.states.available):
                 continue
             if table is None or count <= 0 or not pool.reach(table, stop + count):
@@ -167,6 +170,12 @@ class Batcher:
             self.pool.settle(sequence.table, roll_back=accepted < drafted)
             sequence.queued += drafted if accepted == drafted else 0
             self._too_large.clear()
+
+    def end_rounds(self) -> None:
+        for sequence in self.running:
+            if (table := sequence.table) is not None and (table.trail or table.planned.tokens):
+                self.pool.end_rounds(table, sequence.queued)
+                self._too_large.clear()
 
     def _admit(self) -> None:
         passed: list[SequenceState] = []

@@ -18,7 +18,7 @@ from functools import partial
 
 from rowsplit.scheduler.host_cache import HostSlots
 from rowsplit.scheduler.slot_pool import SlotPool
-from rowsplit.step import NO_STATE, KvCopy, Limits, Span, StateSlots
+from rowsplit.step import NO_STATE, KvCopy, Limits, Snapshot, Span, StateSlots
 
 _Key = tuple[int, tuple[int, ...]]
 """The serial number of the prefix before a page, and the page's tokens."""
@@ -26,6 +26,8 @@ _Key = tuple[int, tuple[int, ...]]
 _EMPTY_PREFIX = 0
 _ON_HOST = -1
 _NO_STATE_SLOTS = StateSlots()
+PAGES_PER_SNAPSHOT = 4
+"""While tokens are drafted, recurrent state is kept for the prefix cache once in so many pages."""
 
 
 @dataclass(eq=False, slots=True)
@@ -55,10 +57,18 @@ class PageTable:
         """Its own slot for recurrent state, and the one that its next span starts from."""
         self.rollback = NO_STATE
         """While drafts are being checked, the slot that gets the state from before them."""
+        self.trail: list[int] = []
+        """During rounds, more slots. Any of them or `state` may hold the sequence's state."""
+        self.planned = Snapshot()
+        """During rounds, the snapshot that one of them is to leave for the prefix cache."""
         self.fork = 0
         """Where its tokens part from a cached prefix. Others may too, so a snapshot is kept there."""
         self.passing: int | None = None
         """The page of its latest snapshot, if that is only worth keeping until the next."""
+
+    @property
+    def most_pages(self) -> int:
+        return len(self._slots)
 
     @property
     def may_grow(self) -> bool:
@@ -252,6 +262,60 @@ class PagePool:
         self.states.unpin(table.rollback)
         table.source, table.rollback = table.state, NO_STATE
 
+    def trail(self, table: PageTable, drafts: int) -> bool:
+        """Give a table a slot for the recurrent state before each of so many drafts, if there are any."""
+        while self.states.size and len(table.trail) < drafts:
+            if not self.states.available:
+                return False
+            table.trail.append(self.states.take())
+        return True
+
+    def trail_slots(self, table: PageTable, drafts: int) -> StateSlots:
+        """For a round's check of so many drafts."""
+        if not self.states.size:
+            return _NO_STATE_SLOTS
+        if not drafts:
+            return StateSlots(NO_STATE, table.state)
+        return StateSlots(NO_STATE, table.state, table.trail[0], 1, tuple(table.trail[1:drafts]))
+
+    def plan_snapshot(self, table: PageTable, start: int, stop: int) -> None:
+        """Plan one, if one is due after `start`, which no earlier round can have passed, and up to `stop`."""
+        edge = stop - stop % (PAGES_PER_SNAPSHOT * self.page_tokens)
+        if edge > start and self.states.available and not table.planned.tokens:
+            table.planned = Snapshot(edge, self.states.take(table.pages[edge // self.page_tokens - 1]))
+
+    def move_on(self, table: PageTable, position: int, source: int) -> None:
+        """A round has left the state before `position` in the slot `source`."""
+        edge, slot = table.planned
+        if table.source not in (table.state, slot, *table.trail):
+            # The rounds began from a snapshot.
+            self.states.unpin(table.source)
+        table.source = source
+        if 0 < edge < position:
+            self._keep_planned(table)
+            self.states.unpin(slot)
+
+    def end_rounds(self, table: PageTable, position: int) -> None:
+        """Give back the slots that only rounds need."""
+        if table.source in table.trail:
+            table.trail[table.trail.index(table.source)], table.state = table.state, table.source
+        while table.trail:
+            self.states.unpin(table.trail.pop())
+        edge, slot = table.planned
+        if edge > position:
+            self.states.detach(table.pages[edge // self.page_tokens - 1])
+            self.states.unpin(slot)
+            table.planned = Snapshot()
+        elif edge:
+            # It is the source, and so stays pinned until the next span has read it.
+            self._keep_planned(table)
+
+    def _keep_planned(self, table: PageTable) -> None:
+        if table.passing is not None:
+            self.states.demote(table.passing)
+        table.passing = table.pages[table.planned.tokens // self.page_tokens - 1]
+        table.planned = Snapshot()
+
     def span(
         self,
         table: PageTable,
@@ -281,7 +345,9 @@ class PagePool:
 
     def release(self, table: PageTable) -> None:
         """Give the pages back. Steps run in order, so one still queued on them ends before the next user."""
-        for slot in {table.source, table.state, table.rollback} - {NO_STATE}:
+        for slot in {table.source, table.state, table.rollback, table.planned.slot, *table.trail} - {
+            NO_STATE
+        }:
             self.states.unpin(slot)
         # Last page first, so that eviction shortens a cached prefix from its end.
         for slot in reversed(table.window_pages[table.behind_window :]):

@@ -2,8 +2,10 @@
 
 A forward pass is queued before the one ahead of it is read, with `sampled` in place of the unread tokens, so
 the device never waits for the host. Penalties and masks need those tokens themselves; for them only the
-sampling is put off, and it is prepared while its forward pass runs. Where a step checks drafts, the next
-one cannot know its positions, so it waits, and the drafter's first pass is queued instead. Nothing blocks.
+sampling is put off, and it is prepared while its forward pass runs. Nothing blocks.
+
+The step after one that checks drafts depends on how many are accepted. In rounds the device works that out,
+so they are queued ahead too. Otherwise that step waits, and the drafter's first pass is queued instead.
 """
 
 from collections import deque
@@ -19,6 +21,7 @@ from numpy.typing import NDArray
 from rowsplit.errors import RowsplitError
 from rowsplit.scheduler.batcher import Batch, Batcher
 from rowsplit.scheduler.drafts.drafter import Proposal
+from rowsplit.scheduler.drafts.rounds import QueuedRound, Rounds
 from rowsplit.scheduler.drafts.speculator import Speculator
 from rowsplit.scheduler.request import Logits, Logprobs, PromptScores, Reason, Token
 from rowsplit.scheduler.sequence import SequenceState
@@ -121,6 +124,7 @@ class StepQueue:
         self._times = StepTimes()
         self.batcher = Batcher(runner.limits, self._times)
         self._speculator = Speculator(runner, self._times, synthetic_acceptance)
+        self._rounds = Rounds(runner, self.batcher, self._speculator)
         self._totals = totals
         self._finish = finish
         self._wake = wake
@@ -135,18 +139,27 @@ class StepQueue:
 
     def sequences_in_flight(self) -> set[SequenceState]:
         batches = [step.batch for step in self._steps] + ([self._next] if self._next else [])
-        return {sequence for batch in batches for sequence in batch.spans}
+        in_rounds = {sequence for round_ in self._rounds.queued for sequence in round_.sequences}
+        return in_rounds | {sequence for batch in batches for sequence in batch.spans}
 
     def advance(self) -> None:
         """Do all that can be done now. `wake` is called when there is more. Raises DeviceError."""
-        steps = self._steps
+        steps, rounds = self._steps, self._rounds.queued
         if not steps:
             self._busy_since = perf_counter()
+        while rounds and rounds[0].outcomes.done():
+            self._read_round(rounds[0])
+            rounds.popleft()
         while steps and steps[0].done and not steps[0].awaits_sampling:
             self._read(steps[0])
             if not steps[0].accepted:
                 self._follow(steps[0])
                 self._retire(steps.popleft())
+        if self.runner.limits.rounds and not steps and self._next is None:
+            while len(rounds) <= self._ahead and (queued := self._rounds.queue_next()):
+                queued.outcomes.add_done_callback(self._wake)
+            if rounds:
+                return
         while True:
             if steps and steps[-1].awaits_sampling:
                 if any(sequence.needs_history and sequence.unread > 1 for sequence in steps[-1].accepted):
@@ -182,9 +195,12 @@ class StepQueue:
         # Chunks that sample nothing are never wasted, and it takes one to keep each layer group busy.
         if len(steps) <= stages and not last.rows:
             return True
-        # Steps queued beyond a stop token are wasted, so the queue is deep only while they are short.
-        ahead = min(self._most_ahead, 1 + int(_HOST_PAUSE_SECONDS / max(self._step_seconds, 1e-6)))
-        return len(steps) <= ahead and not last.drafts and not steps[-1].drafts_next
+        return len(steps) <= self._ahead and not last.drafts and not steps[-1].drafts_next
+
+    @property
+    def _ahead(self) -> int:
+        """Steps queued beyond a stop token are wasted, so the queue is deep only while they are short."""
+        return min(self._most_ahead, 1 + int(_HOST_PAUSE_SECONDS / max(self._step_seconds, 1e-6)))
 
     def _follow(self, step: _QueuedStep) -> None:
         """A draft starts from the latest token, so the queue is left to drain when one would pay."""
@@ -192,18 +208,20 @@ class StepQueue:
             batcher = self.batcher
             may_draft = batcher.limits.draft_tokens and len(step.batch.spans) < batcher.limits.step_outputs
             active = batcher.active if may_draft and step.batch.sample_rows else []
+            in_rounds = self._rounds.suit(active)
             step.drafts_next = all(map(batcher.is_decoding, active)) and bool(
-                self._speculator.lengths(active, len(active))
+                self._rounds.length(active) if in_rounds else self._speculator.lengths(active, len(active))
             )
             if step.drafts_next:
                 batcher.wait_for_tokens()
-            self._speculator.drafter.follow(step.batch, drafts_next=step.drafts_next)
+            self._speculator.drafter.follow(step.batch, drafts_next=step.drafts_next and not in_rounds)
 
     def _begin_drafts(self, batch: Batch) -> _Drafting | None:
         if (
             not self.runner.limits.draft_tokens
             or batch.prompt_tokens
             or any(sequence.backlog for sequence in batch.spans)
+            or self._rounds.suit(batch.spans)
         ):
             return None
         lengths = self.batcher.reserve_drafts(batch, self._speculator.lengths(batch.spans, batch.tokens))
@@ -318,6 +336,31 @@ class StepQueue:
             self._speculator.drafter.observe(sequence, len(drafts or ()), accepted)
             self.batcher.settle_drafts(sequence, len(drafts or ()), accepted)
         return False
+
+    def _read_round(self, round_: QueuedRound) -> None:
+        outcomes, logits, now = round_.outcomes.result(), round_.logits.result(), perf_counter()
+        totals, count = self._totals, round_.checked + 1
+        for lane, (sequence, (tokens, _)) in enumerate(zip(round_.sequences, outcomes, strict=True)):
+            drafted = 0 if sequence.done else round_.checked
+            sequence.drafted_tokens += drafted
+            totals.drafted_tokens += drafted
+            try:
+                for at, token in enumerate(tokens):
+                    if sequence.done:
+                        break
+                    was_drafted = at < len(tokens) - 1
+                    sequence.accepted_tokens += was_drafted
+                    totals.accepted_tokens += was_drafted
+                    sequence.queued += 1
+                    own_logits = logits[lane * count + at] if sequence.reads_logits else None
+                    self._take_token(sequence, token, own_logits, now)
+            except Exception as error:
+                self._finish(sequence, "error", error)
+        if (seconds := self._rounds.settle(round_, now)) is not None:
+            self._step_seconds += (seconds - self._step_seconds) / 4
+        self._times.count_step()
+        totals.steps += 1
+        totals.computed_tokens += count * len(outcomes)
 
     def _retire(self, step: _QueuedStep) -> None:
         batch, times, now = step.batch, self._times, perf_counter()

@@ -115,6 +115,11 @@ def _scramble(bits: int) -> int:
     return bits ^ bits >> 31
 
 
+def noise_at(seed: int, position: int) -> int:
+    """For the token at a position. In a round the device makes the same (ops/common/round_table.cl)."""
+    return _scramble((seed + (position + 1) * 0x9E3779B97F4A7C15) & _MASK_64)
+
+
 class _TokenCounts:
     """How often each distinct token is in the repeat window and in the reply, updated a token at a time."""
 
@@ -188,11 +193,12 @@ class Sampler:
     ) -> SampleParams:
         """For the token at `position`. Under penalties, `tokens` must be all the ones before it."""
         edits = self._counts.edits(tokens) if self._counts else self._bias
-        return SampleParams(*self._settings, self._noise(position), edits, allowed)
+        return SampleParams(*self._settings, noise_at(self._stream, position), edits, allowed)
 
     def unedited_params(self, position: int) -> SampleParams:
         """The same with no penalty, bias or mask."""
-        return SampleParams(*self._settings, self._noise(position))
+        return SampleParams(*self._settings, noise_at(self._stream, position))
 
-    def _noise(self, position: int) -> int:
-        return _scramble((self._stream + (position + 1) * 0x9E3779B97F4A7C15) & _MASK_64)
+    def round_params(self) -> SampleParams:
+        """For every position, where there are no penalties. Its noise is the seed for `noise_at`."""
+        return SampleParams(*self._settings, self._stream, self._bias)

@@ -112,6 +112,14 @@ class SequenceState:
         """Its tokens that no step has been queued for; below zero when steps are ahead of the host."""
         return len(self.tokens) - self.queued
 
+    @property
+    def samples_blind(self) -> bool:
+        """Whether all its further tokens can be sampled with no word from the host: no penalty, no mask."""
+        return not self.needs_history and self.generated_tokens >= self.request.min_tokens
+
+    def round_params(self) -> SampleParams:
+        return self._sampler.round_params()
+
     def draft_params(self, position: int) -> SampleParams:
         return self._sampler.unedited_params(position)
 

@@ -15,9 +15,9 @@ Point = tuple[int, float]
 """Tokens, and the seconds of a step with so many."""
 
 _SAMPLES = 5
-_LIFETIME_STEPS = 512
+LIFETIME_STEPS = 512
 """Older measurements are dropped, so that a size that once looked slow is tried again."""
-_FIRST_REST_STEPS = 32
+FIRST_REST_STEPS = 32
 _GROWTH = 0.25
 """Past the largest size measured, time is taken to grow as this power of it. Being low, it invites a try."""
 
@@ -47,7 +47,7 @@ class CostCurve:
         self._measured_at: dict[int, int] = {}
 
     def add(self, tokens: int, seconds: float, step: int) -> None:
-        size = _size_class(tokens)
+        size = size_class(tokens)
         samples = self._samples.setdefault(size, deque(maxlen=_SAMPLES))
         samples.append((tokens, max(seconds, 1e-9)))
         self._measured_at[size] = step
@@ -62,7 +62,7 @@ class CostCurve:
 
     def near(self, tokens: int) -> float | None:
         """The seconds of a step of about this size, if one has been measured."""
-        point = self._points.get(_size_class(tokens))
+        point = self._points.get(size_class(tokens))
         return None if point is None else point[1]
 
     @property
@@ -79,7 +79,7 @@ def _lower_quartile(times: Sequence[float]) -> float:
     return sorted(times)[len(times) // 4]
 
 
-def _size_class(tokens: int) -> int:
+def size_class(tokens: int) -> int:
     return round(2 * math.log2(tokens))
 
 
@@ -96,21 +96,25 @@ class StepTimes:
         self.draft = CostCurve(least_samples=3, typical=_lower_quartile)
         """The time to draft one token for each of so many sequences."""
         self._steps = self._drafted_at = 0
-        self._rest_steps = _FIRST_REST_STEPS
+        self._rest_steps = FIRST_REST_STEPS
 
     def add(self, curve: CostCurve, tokens: int, seconds: float) -> None:
-        self._steps += 1
+        self.count_step()
         curve.add(tokens, seconds, self._steps)
         if curve is self.draft:
             self._drafted_at = self._steps
         elif self._drafted_at and self._steps - self._drafted_at > self._rest_steps:
             # A drafter on a device has stopped, perhaps on a few stalls. It is tried ever less often.
-            self._drafted_at, self._rest_steps = 0, min(2 * self._rest_steps, _LIFETIME_STEPS)
+            self._drafted_at, self._rest_steps = 0, min(2 * self._rest_steps, LIFETIME_STEPS)
             self.verify.expire(self._steps)
             self.draft.expire(self._steps)
+
+    def count_step(self) -> None:
+        """Age the measurements."""
+        self._steps += 1
         if self._steps % 32 == 0:
             for each in (self.prompt, self.decode, self.verify, self.draft):
-                each.expire(self._steps - _LIFETIME_STEPS)
+                each.expire(self._steps - LIFETIME_STEPS)
 
     def chunk_tokens(self, streams: int, most: int) -> int:
         """How many tokens of prompts a step may hold beside so many streams."""

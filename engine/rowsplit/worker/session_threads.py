@@ -83,7 +83,13 @@ class SessionThreads:
             case messages.RunStep():
                 for step, table in command.before:
                     self._run(session, step, table)
-                return self._run(session, command, payload), self._read(session, command.read)
+                pending = self._run(session, command, payload), self._read(session, command.read)
+                for step in command.after:
+                    self._run(session, step, b"")
+                if command.after:
+                    # An OpenCL driver may hold work back until something is to wait for it.
+                    session.queue.mark()
+                return pending
             case messages.CopyKv():
                 session.prompt_cache.copy(command.copies, session.buffers)
                 return None, session.queue.mark()
@@ -101,7 +107,7 @@ class SessionThreads:
         return None, bytes
 
     def _run(self, session: Session, step: messages.RunStep, table: bytes) -> list[messages.TimedSpan]:
-        # Only the session that holds a draft model has that model's tables.
+        # Only the session that holds a draft model has that model's tables, and a step may have none.
         if step.table in session.buffers:
             session.write_table(step.table, table)
         timing, spans = (step.fence_base, time.monotonic() + step.seconds), []

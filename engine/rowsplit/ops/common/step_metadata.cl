@@ -23,14 +23,23 @@ INLINE __global const int *window_pages_of(__global const int *step, const int t
 }
 
 // A span's tokens, and the slots of its recurrent state (see StateSlots). A negative source means zeros.
+// The first of its snapshots is of the state after `snapshot_tokens` tokens, and each other one a token later.
 typedef struct {
-  int first, count, source, target, snapshot, snapshot_tokens;
+  int first, count, source, target, snapshots, snapshot_tokens;
+  __global const int *pages;
 } span;
 
 INLINE span span_before(__global const int *pages) {
-  const span found = {pages[-7], pages[-6], pages[-5], pages[-4], pages[-3], pages[-2]};
+  const span found = {pages[-7], pages[-6], pages[-5], pages[-4], pages[-3], pages[-2], pages};
   return found;
 }
+INLINE int snapshot_slot(const span s, const int snapshot) { return s.pages[-8 - snapshot]; }
+
+// The slot of the snapshot after so many of the span's tokens, or -1 if there is none.
+INLINE int snapshot_after(const span s, const int tokens) {
+  return tokens >= s.snapshot_tokens && tokens < s.snapshot_tokens + s.snapshots ? snapshot_slot(s, tokens - s.snapshot_tokens) : -1;
+}
+
 INLINE int span_count(__global const int *step) { return step[3]; }
 INLINE span span_at(__global const int *step, const int index) {
   return span_before(step + step[HEADER_WORDS + 3 * token_count(step) + output_count(step) + index]);

@@ -2,7 +2,8 @@
 
 Both begin with the token count, the output count, the base of the fence numbers and the span count.
 `step` goes on with an id and a position per token, each token's offset to its span's pages, the token of
-each output, each span's offset to its pages, and for each span SPAN_WORDS, its pages and its window's pages.
+each output, each span's offset to its pages, and for each span the slots of its snapshots (the last one
+first), SPAN_WORDS, its pages and its window's pages.
 `sampling` goes on with SAMPLING_WORDS per row, and then their edits and masks. step_metadata.cl and
 sample.cl read them.
 """
@@ -17,14 +18,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rowsplit.step import Edits, Limits, SampleParams, Span, StateSlots
+from rowsplit.step import NO_STATE, Edits, Limits, SampleParams, Span, StateSlots
 
 STEP, SAMPLING = "step", "sampling"
 PAGE_TOKENS = 32
 HEADER_WORDS = 4
 TOKEN_COUNT, OUTPUT_COUNT, FENCE_BASE, SPAN_COUNT = range(4)
 SPAN_WORDS = 7
-"""The first token, the token count, a StateSlots, and the offset from the pages to the window's pages."""
+"""The first token, the token count, the source, the target, the count of snapshots, the tokens in the first
+of them, and the offset from the pages to the window's pages."""
 SAMPLING_WORDS = 12
 _SAMPLE_PARAMS = struct.Struct("<fiffQiiii8x")
 _KEEPS_ITS_TOKEN = _SAMPLE_PARAMS.pack(0, 0, 0, 0, 0, 0, 0, 0, -1)
@@ -34,7 +36,8 @@ Table = NDArray[np.int32]
 
 def table_bytes(limits: Limits) -> dict[str, int]:
     """The most that each table can hold."""
-    per_span = 1 + SPAN_WORDS + (2 if limits.window else 1) * -(-limits.context // PAGE_TOKENS)
+    # A span has one snapshot at most, or else one for each of its rows of logits.
+    per_span = 2 + SPAN_WORDS + (2 if limits.window else 1) * -(-limits.context // PAGE_TOKENS)
     # The rows of a sequence's drafts share its edits and its mask.
     edit_words = limits.most_sequences * (3 * limits.vocab + -(-limits.vocab // 32))
     return {
@@ -55,8 +58,9 @@ def step_table(spans: Sequence[Span]) -> Table:
     for span in spans:
         length, slots, windows, done = len(span.tokens), span.state_slots, span.window_pages, len(offsets)
         pages = -(-(span.position + length) // PAGE_TOKENS)
-        kept = slots.source, slots.target, slots.snapshot, slots.snapshot_tokens
-        rest.extend((done, length, *kept, 0 if windows is None else pages))
+        snapshots = (*slots.later[::-1], slots.snapshot) if slots.snapshot_tokens else ()
+        kept = slots.source, slots.target, len(snapshots), slots.snapshot_tokens
+        rest.extend((*snapshots, done, length, *kept, 0 if windows is None else pages))
         span_offsets.append(first + len(rest))
         _append(rest, span.pages[:pages])
         if windows is not None:
@@ -127,8 +131,14 @@ class StepMetadata:
     def spans(self) -> list[tuple[range, StateSlots]]:
         """The tokens of each span, and its slots."""
         offsets = self.step[HEADER_WORDS + 3 * self.step[TOKEN_COUNT] + self.step[OUTPUT_COUNT] :]
-        words = (self.step[at - SPAN_WORDS : at - 1].tolist() for at in offsets[: self.step[SPAN_COUNT]])
-        return [(range(first, first + count), StateSlots(*slots)) for first, count, *slots in words]
+        found = []
+        for at in offsets[: self.step[SPAN_COUNT]] - SPAN_WORDS:
+            first, count, source, target, snapshots, tokens, _ = self.step[at : at + SPAN_WORDS].tolist()
+            snapshot, *later = self.step[at - snapshots : at][::-1].tolist() or [NO_STATE]
+            found.append(
+                (range(first, first + count), StateSlots(source, target, snapshot, tokens, (*later,)))
+            )
+        return found
 
     def slots(self, token: int, window: int = 0, held: range = range(PAGE_TOKENS)) -> NDArray[np.intp]:
         """The KV slot of every position that a token sees, up to its own. Pages hold their `held` tokens."""

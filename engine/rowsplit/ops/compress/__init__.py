@@ -72,8 +72,8 @@ def _pooled(call: Call, given: dict[str, Floats]) -> Floats:
         for done, token in enumerate(tokens, 1):
             end = call.tables.positions[token] + 1
             ring[(end - 1) % length] = inputs[token]
-            if done == slots.snapshot_tokens:
-                rings[slots.snapshot] = ring
+            if done in slots.snapshots:
+                rings[slots.snapshots[done]] = ring
             if end % stride:
                 continue
             seen = np.arange(max(end - length, 0), end)

@@ -1,5 +1,7 @@
 """Cases for compress. What it writes to the cache is checked by attention's cases, which read it back."""
 
+from typing import Any
+
 from rowsplit.ops.common.case import ROUNDING, Case, CaseBuilder, CaseStep
 from rowsplit.ops.compress import compress
 from rowsplit.ops.rope import RopeConfig
@@ -12,7 +14,7 @@ _PAGES = [7, 2, 5, 0, 9, 1, 3, 8, 10]
 _FORK = [*_PAGES[:2], 4, 6, 11]
 
 
-def _span(position: int, count: int, pages: list[int], *slots: int) -> Span:
+def _span(position: int, count: int, pages: list[int], *slots: Any) -> Span:
     return Span([0] * count, position, pages, 0, pages, StateSlots(*slots))
 
 
@@ -23,8 +25,13 @@ FORKED = (
     CaseStep([_span(66, 65, _FORK, 1, 1), _span(73, 182, _PAGES, 2, 2)]),
     CaseStep([_span(255, 1, _PAGES, 2, 2)]),
     CaseStep([_span(256, 1, _PAGES, 2, 2), _span(131, 1, _FORK, 1, 1)]),
+    CaseStep([_span(257, 5, _PAGES, 2, 2, 0, 1, (3, 4, 5))]),
+    CaseStep([_span(260, 9, _PAGES, 4, 4)]),
 )
-"""A sequence, and another that goes on from a snapshot of its first two pages."""
+"""A sequence, and another that goes on from a snapshot of its first two pages.
+
+At last the first takes back two of five tokens.
+"""
 
 
 def compressed(

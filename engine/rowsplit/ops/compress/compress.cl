@@ -60,12 +60,12 @@ INLINE void keep_row(__global const float *x, __global const float *logits, __gl
   }
 }
 
-// Group (row, span) has one row of the span's ring, and of its snapshot.
+// Group (row, span) has one row of the span's ring, and of its snapshots.
 KERNEL keep_inputs(COMPRESS_ARGUMENTS, __global const int *step) {
   launch_next();
   await_previous();
   if (group_id(1) >= span_count(step)) return;
   const span s = span_at(step, group_id(1));
-  if (s.snapshot_tokens) keep_row(x, logits, ring, s, position_of(step, s.first), s.snapshot_tokens, s.snapshot, group_id(0));
+  for (int i = 0; i < s.snapshots; i++) keep_row(x, logits, ring, s, position_of(step, s.first), s.snapshot_tokens + i, snapshot_slot(s, i), group_id(0));
   keep_row(x, logits, ring, s, position_of(step, s.first), s.count, s.target, group_id(0));
 }

@@ -49,10 +49,8 @@ def _reference(call: Call) -> Floats:
         starts = enumerate(range(0, earlier + 1, call.attributes["dilation"]))
         sums[tokens] = sum(inputs[start : start + len(tokens)] * weights[..., tap] for tap, start in starts)
         recurrent[:, state_slots.target] = inputs[len(tokens) :].swapaxes(0, 1)
-        if state_slots.snapshot_tokens:
-            recurrent[:, state_slots.snapshot] = inputs[state_slots.snapshot_tokens :][:earlier].swapaxes(
-                0, 1
-            )
+        for done, slot in state_slots.snapshots.items():
+            recurrent[:, slot] = inputs[done:][:earlier].swapaxes(0, 1)
     y: Floats = sums * sigmoid(sums)
     if call.attributes["unit_heads"]:
         y /= np.sqrt((y * y).sum(axis=-1, keepdims=True) + _LENGTH_EPSILON)

@@ -26,6 +26,8 @@ CARRIED = (
     ),
     _step((1, StateSlots(6, 6))),
     _step((1, StateSlots(4, 4)), (1, StateSlots(5, 5)), (4, StateSlots(NO_STATE, 1))),
+    _step((5, StateSlots(1, 1, 7, 1, (0, 6, 3))), (2, StateSlots(4, 2, 5, 1))),
+    _step(*((1, StateSlots(slot, slot)) for slot in range(8))),
 )
 PREFILL_AND_DECODE = _step((512, StateSlots(NO_STATE, 0))), _step((1, StateSlots(0, 0)))
 

@@ -51,6 +51,6 @@ KERNEL conv(__global float *out, __global const float *x, __global const float *
       if (IS_OWN(i)) out[(size_t)offset * pitch + OWN_DIM(i)] = values[i] * factor;
   }
   if (first) return;
-  if (s.snapshot_tokens) keep(x, recurrent, s, pitch, s.snapshot, s.snapshot_tokens);
+  for (int i = 0; i < s.snapshots; i++) keep(x, recurrent, s, pitch, snapshot_slot(s, i), s.snapshot_tokens + i);
   keep(x, recurrent, s, pitch, s.target, s.count);
 }

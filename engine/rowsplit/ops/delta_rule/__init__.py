@@ -63,8 +63,8 @@ def _reference(call: Call) -> Floats:
             change = (v[token] - np.einsum("hk,hkv->hv", k[token], matrix)) * moves[token, :, None]
             matrix = (matrix + k[token, :, :, None] * change[:, None]).astype(np.float32)
             result[token] = np.einsum("hk,hkv->hv", q[token], matrix) * v.shape[2] ** -0.5
-            if done == state_slots.snapshot_tokens:
-                recurrent[:, state_slots.snapshot] = matrix
+            if done in state_slots.snapshots:
+                recurrent[:, state_slots.snapshots[done]] = matrix
         recurrent[:, state_slots.target] = matrix
     return result
 

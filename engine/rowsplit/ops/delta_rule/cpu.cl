@@ -37,9 +37,12 @@ KERNEL delta_rule(DELTA_ARGUMENTS) {
   const int head = first_head + group_id(0);
   recurrent += (size_t)group_id(0) * slots * MATRIX_FLOATS;
   __global const float *source = s.source < 0 ? 0 : recurrent + (size_t)s.source * MATRIX_FLOATS;
-  __global float *target = recurrent + (size_t)s.target * MATRIX_FLOATS;
-  for (int done = 0, count; done < s.count; done += count, source = target) {
-    count = LEAST(CHUNK, (done < s.snapshot_tokens ? s.snapshot_tokens : s.count) - done);
+  for (int done = 0, count; done < s.count; done += count) {
+    const int next_snapshot = MOST(s.snapshot_tokens, done + 1);
+    count = LEAST(CHUNK, (snapshot_after(s, next_snapshot) < 0 ? s.count : next_snapshot) - done);
+    // A snapshot is made in its own slot, and the next tokens start from there.
+    const int snapshot = snapshot_after(s, done + count);
+    __global float *target = recurrent + (size_t)(snapshot < 0 ? s.target : snapshot) * MATRIX_FLOATS;
     const size_t token = s.first + done, at = token * pitch + head * HEAD_DIM;
     float decays[CHUNK], moves[CHUNK];
     for (int i = 0; i < count; i++) {
@@ -48,7 +51,8 @@ KERNEL delta_rule(DELTA_ARGUMENTS) {
     }
     __global const float *q = qk + token * qk_pitch + head / key_run % key_heads * HEAD_DIM;
     advance(out + at, q, q + key_heads * HEAD_DIM, v + at, source, target, decays, moves, count, scale, qk_pitch, pitch);
-    if (done + count == s.snapshot_tokens)
-      for (int i = 0; i < MATRIX_FLOATS; i++) recurrent[(size_t)s.snapshot * MATRIX_FLOATS + i] = target[i];
+    source = target;
   }
+  if (snapshot_after(s, s.count) >= 0)
+    for (int i = 0; i < MATRIX_FLOATS; i++) recurrent[(size_t)s.target * MATRIX_FLOATS + i] = source[i];
 }

@@ -35,10 +35,11 @@ KERNEL delta_rule(DELTA_ARGUMENTS) {
   alpha += (size_t)s.first * gate_pitch + head, beta += (size_t)s.first * gate_pitch + head;
   recurrent += (size_t)group_id(0) * slots * MATRIX_FLOATS + group_id(1) * COLUMNS * HEAD_DIM;
 #define KEPT(slot, i) ((__global float4 *)(recurrent + (size_t)(slot) * MATRIX_FLOATS))[(i) * GROUP_SIZE + local_id()]
-  await_previous();
-
+  // An earlier step wrote the state, so it is fetched while the kernel before this one still runs.
   float4 own[OWN_FOURS];
   UNROLLED for (int i = 0; i < OWN_FOURS; i++) own[i] = s.source < 0 ? make_float4(0.0f, 0.0f, 0.0f, 0.0f) : KEPT(s.source, i);
+  await_previous();
+
   for (int first = 0; first < s.count; first += CHUNK) {
     const int count = LEAST(CHUNK, s.count - first);
     group_barrier();
@@ -57,6 +58,7 @@ KERNEL delta_rule(DELTA_ARGUMENTS) {
     group_barrier();
 
     for (int token = 0; token < count; token++) {
+      const int snapshot = snapshot_after(s, first + token + 1);
       float known[4] = {0.0f}, answer[4] = {0.0f};
       UNROLLED for (int i = 0; i < OWN_FOURS; i++) add_products(known, own[i], keys[token][i * PARTS + part]);
       const float decay = decays[token], change = (values[token][column] - decay * column_sum(known)) * moves[token];
@@ -68,8 +70,8 @@ KERNEL delta_rule(DELTA_ARGUMENTS) {
       }
       const float result = column_sum(answer) * scale;
       if (part == 0) out[(size_t)(first + token) * pitch + column] = result;
-      if (first + token + 1 == s.snapshot_tokens) {
-        UNROLLED for (int i = 0; i < OWN_FOURS; i++) KEPT(s.snapshot, i) = own[i];
+      if (snapshot >= 0) {
+        UNROLLED for (int i = 0; i < OWN_FOURS; i++) KEPT(snapshot, i) = own[i];
       }
     }
   }

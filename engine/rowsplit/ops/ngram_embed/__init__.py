@@ -42,8 +42,8 @@ def _ngrams(call: Call) -> Floats:
         latest = np.concatenate([before, ids[tokens, 0]])
         ngrams[tokens] = np.lib.stride_tricks.sliding_window_view(latest, earlier + 1)[:, ::-1]
         recurrent[slots.target] = latest[len(tokens) :]
-        if slots.snapshot_tokens:
-            recurrent[slots.snapshot] = latest[slots.snapshot_tokens :][:earlier]
+        for done, slot in slots.snapshots.items():
+            recurrent[slot] = latest[done:][:earlier]
     ngrams[:, 1:][np.logical_or.accumulate(ngrams[:, 1:] == end, axis=1)] = end
     return ngrams
 

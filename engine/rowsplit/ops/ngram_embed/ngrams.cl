@@ -25,7 +25,9 @@ KERNEL list_ngrams(__global float *out, __global const float *ids, __global floa
     }
   }
   group_barrier();
-  if (local_id() == 0 && s.snapshot_tokens) keep(ids, recurrent, s, s.snapshot, s.snapshot_tokens, end_of_text);
-  if (local_id() == 0) keep(ids, recurrent, s, s.target, s.count, end_of_text);
+  if (local_id() == 0) {
+    for (int i = 0; i < s.snapshots; i++) keep(ids, recurrent, s, snapshot_slot(s, i), s.snapshot_tokens + i, end_of_text);
+    keep(ids, recurrent, s, s.target, s.count, end_of_text);
+  }
   group_barrier();  // Without it, PoCL 3 runs the lines above for every work-item.
 }

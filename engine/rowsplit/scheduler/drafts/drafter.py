@@ -7,6 +7,7 @@ from typing import Protocol
 
 from rowsplit.scheduler.batcher import Batch
 from rowsplit.scheduler.sequence import SequenceState
+from rowsplit.step import Span
 
 Drafts = dict[SequenceState, list[int]]
 
@@ -41,3 +42,14 @@ class Drafter(Protocol):
 
     def observe(self, sequence: SequenceState, drafted: int, accepted: int) -> None:
         """Learn how a sequence's step went."""
+
+    def round_spans(self, stops: Mapping[SequenceState, int]) -> Mapping[SequenceState, Span] | None:
+        """Get ready for a round whose drafts may reach these positions. None if it cannot be yet.
+
+        A drafter with KV of its own gives each sequence's `Lane.draft_span`.
+        """
+        return None
+
+    def caught_up(self, sequence: SequenceState) -> None:
+        """Learn that a round has read all of a sequence's tokens with the drafter."""
+        return

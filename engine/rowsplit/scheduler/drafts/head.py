@@ -64,6 +64,10 @@ class HeadDrafter(Drafter):
             hidden_rows = {sequence: row for row, sequence in enumerate(going_on)}
         return chain.proposal(self._runner.limits.vocab, in_place=in_place)
 
+    def round_spans(self, stops: Mapping[SequenceState, int]) -> Mapping[SequenceState, Span]:
+        self._branches.clear()
+        return {}
+
     def _span(self, chain: Chain, sequence: SequenceState, hidden_row: int) -> Span:
         """The head's position is that of the hidden state, one before the token's."""
         limits, table = self._runner.limits, sequence.table

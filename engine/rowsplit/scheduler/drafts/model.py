@@ -6,7 +6,7 @@ distributions allow.
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rowsplit.scheduler.batcher import Batch
 from rowsplit.scheduler.drafts.chain import AcceptanceRate, Branches, Chain, sample_branches
@@ -69,9 +69,7 @@ class ModelDrafter(Drafter):
 
     def draft(self, counts: Mapping[SequenceState, int]) -> Proposal:
         """A sequence that is over a step behind gets no draft, and the model reads a chunk of it."""
-        self._pool.begin_step()
-        for sequence in [sequence for sequence in self._progress if sequence.table is None]:
-            self._pool.release(self._progress.pop(sequence).table)
+        self._begin_step()
         first, spans, room = {}, {}, self._limits.step_tokens
         for sequence in sorted(counts, key=self._unread_tokens):
             if sequence in self._branches and not self._unread_tokens(sequence):
@@ -87,6 +85,30 @@ class ModelDrafter(Drafter):
         return chain.proposal(
             self._target_vocab, in_place=self._runner.shares_tokens, after=[reading] if reading else []
         )
+
+    def round_spans(self, stops: Mapping[SequenceState, int]) -> Mapping[SequenceState, Span] | None:
+        """A round reads the latest token itself. Of those before it, the model reads a chunk now."""
+        self._begin_step()
+        self._branches, behind, room = {}, [], self._limits.step_tokens
+        for sequence in sorted(stops, key=self._unread_tokens):
+            if room > 0 and self._unread_tokens(sequence) > 1 and (span := self._catch_up(sequence, room)):
+                behind.append(replace(span, outputs=0))
+                room -= len(span.tokens)
+        if behind:
+            self._runner.forward(behind)
+        if any(self._unread_tokens(each) > 1 or not self._make_room(each, stops[each]) for each in stops):
+            return None
+        return {
+            each: self._pool.span(self._progress[each].table, [0, 0], stops[each] - 2, 1) for each in stops
+        }
+
+    def caught_up(self, sequence: SequenceState) -> None:
+        self._progress[sequence].position = len(sequence.tokens)
+
+    def _begin_step(self) -> None:
+        self._pool.begin_step()
+        for sequence in [sequence for sequence in self._progress if sequence.table is None]:
+            self._pool.release(self._progress.pop(sequence).table)
 
     def _unread_tokens(self, sequence: SequenceState) -> int:
         return len(sequence.tokens) - (self._progress[sequence].position if sequence in self._progress else 0)

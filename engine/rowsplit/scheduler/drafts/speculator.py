@@ -6,7 +6,7 @@ seed and the position alone, so a reply is what it would have been with no draft
 
 import random
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from itertools import accumulate, islice, repeat, takewhile
 from operator import itemgetter, mul
 
@@ -14,14 +14,12 @@ from rowsplit.scheduler.drafts.drafter import Drafter, Proposal
 from rowsplit.scheduler.drafts.head import HeadDrafter
 from rowsplit.scheduler.drafts.model import ModelDrafter
 from rowsplit.scheduler.drafts.ngram import NgramDrafter
+from rowsplit.scheduler.drafts.round_lengths import FIRST_LENGTH, LEAST_GAIN, RoundLengths
 from rowsplit.scheduler.sequence import SequenceState
 from rowsplit.scheduler.step_times import StepTimes, interpolate
 from rowsplit.step import Runner
 
 _LEAST_CHANCE = 0.05
-_LEAST_GAIN = 1.05
-"""Drafting must promise this much, since the estimates are noisy and the best of them is chosen."""
-_FIRST_LENGTH = 3
 _QUICK_PASS_SECONDS = 0.003
 
 
@@ -32,6 +30,7 @@ class Speculator:
         """With `synthetic_acceptance`, for benchmarks, each drafted token is accepted by that chance."""
         self._limits, self._times, self._synthetic = runner.limits, times, synthetic_acceptance
         self._random = random.Random(0)
+        self.round_lengths = RoundLengths()
         self.drafter: Drafter = HeadDrafter(runner) if runner.limits.head else NgramDrafter()
         if runner.draft is not None:
             self.drafter = ModelDrafter(runner.draft, runner.limits.vocab, self._is_quick)
@@ -49,7 +48,7 @@ class Speculator:
         is_known = (
             limits.fixed_drafts or isinstance(self.drafter, NgramDrafter) or self._times.draft.near(streams)
         )
-        most = room if is_known else min(room, _FIRST_LENGTH)
+        most = room if is_known else min(room, FIRST_LENGTH)
         offers = [(chance, each) for each in sequences for chance in self._chances(each, most)]
         # The sort is stable, so each sequence's tokens stay in their order.
         offers = sorted(offers, key=itemgetter(0), reverse=True)[:room]
@@ -61,7 +60,7 @@ class Speculator:
         points = [(size, min(later for _, later in measured[at:])) for at, (size, _) in enumerate(measured)]
         points.insert(0, (streams, plain_seconds))
         undrafted, *verify_seconds = interpolate(points, range(tokens, tokens + len(offers) + 1))
-        best_rate, best_count = _LEAST_GAIN * streams / undrafted, 0
+        best_rate, best_count = LEAST_GAIN * streams / undrafted, 0
         pass_seconds = self._times.draft.near(streams) or 0.0
         expected, passes, lengths = float(streams), 0, Counter[SequenceState]()
         for count, ((chance, sequence), seconds) in enumerate(zip(offers, verify_seconds, strict=True), 1):
@@ -70,6 +69,17 @@ class Speculator:
             if (rate := expected / (seconds + passes * pass_seconds)) > best_rate:
                 best_rate, best_count = rate, count
         return Counter(sequence for _, sequence in offers[:best_count])
+
+    def round_length(self, sequences: Sequence[SequenceState], most: int, present: int) -> int:
+        """The drafts, up to `most`, that a round should make for each. `present` is the latest round's."""
+        if self._limits.fixed_drafts:
+            return most
+        if (plain_seconds := self._times.decode.near(len(sequences))) is None:
+            return 0
+        chance = (
+            next(iter(self.drafter.chances(sequences[0]))) if self._synthetic is None else self._synthetic
+        )
+        return self.round_lengths.best(len(sequences), chance, most, plain_seconds, present)
 
     def draft(self, lengths: dict[SequenceState, int]) -> Proposal:
         proposal = self.drafter.draft(lengths)
@@ -81,6 +91,12 @@ class Speculator:
 
     def accepts(self, drafted: int, token: int) -> bool:
         return drafted == token if self._synthetic is None else self._random.random() < self._synthetic
+
+    def synthetic_accepts(self, drafts: int) -> int | None:
+        """How many of so many drafts a round is to accept; None leaves that to the model."""
+        if self._synthetic is None:
+            return None
+        return next((right for right in range(drafts) if self._random.random() >= self._synthetic), drafts)
 
     def _is_quick(self, streams: int) -> bool:
         return (self._times.draft.near(streams) or 0.0) < _QUICK_PASS_SECONDS

@@ -1,0 +1,50 @@
+"""Adds to the Programs the small kernels that lead from one pass of a round of drafts to the next.
+
+Each is a section of its own: a kernel may read the step's tables before the one ahead of it in a batch has
+ended, so none may follow these in one.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rowsplit.device import Device
+from rowsplit.lower.draft import DRAFT
+from rowsplit.ops.common.launch_context import kernel, pitch
+from rowsplit.ops.common.round_table import CURSORS, ROUND
+from rowsplit.ops.common.step_metadata import SAMPLING, STEP
+from rowsplit.program import Launch, Program
+from rowsplit.step import Limits
+from rowsplit_partition.plan import Plan
+
+BEGIN, ACCEPT, EXTEND = ROUND_SECTIONS = "begin_round", "accept_drafts", "extend_drafts"
+"""Each is named after its kernel."""
+
+
+def with_rounds(
+    plan: Plan, programs: Sequence[Program], devices: Sequence[Device], limits: Limits, fences: int
+) -> Sequence[Program]:
+    """Unchanged unless every session gets the sampled tokens, and has kernels to follow them with."""
+    sampled, drafter = plan.graph.outputs[1], "" if limits.head else DRAFT
+    gets_tokens = all(ROUND in each.buffers and sampled.name in each.buffer_of for each in programs)
+    if not gets_tokens or not all(device.runs_kernels for device in devices):
+        return programs
+
+    def extended(program: Program, device: Device) -> Program:
+        group_size, lanes = device.group_size(32), limits.step_outputs // 2
+        defines = {
+            "HEAD": int(limits.head is not None),
+            "HEAD_HAS_KV": int(limits.head == "layer"),
+            "RECURRENT": int(limits.states > 0),
+            "SAMPLES": int(program.rank == plan.lead),
+            "MOST_DRAFTS": limits.draft_tokens,
+        }
+        tokens = program.buffer_of[sampled.name], pitch(sampled), limits.vocab
+        arguments = ROUND, CURSORS, *tokens, fences, STEP, SAMPLING, drafter + STEP, drafter + SAMPLING
+        sections = dict(program.sections)
+        for name in ROUND_SECTIONS:
+            files = "common/step_metadata.cl", "common/round_table.cl"
+            chosen = kernel(name, *files, group_size=group_size, resident=1, local_bytes=0, **defines)
+            sections[name] = {lanes: (Launch(chosen, (-(-lanes // group_size), 1, 1), arguments, name),)}
+        return replace(program, sections=sections, buffer_of={**program.buffer_of, ROUND: ROUND})
+
+    return list(map(extended, programs, devices))
