@@ -276,6 +276,11 @@ class Program:
         return kernels_of(launch for call in calls for launch in call.launches)
 
     @property
+    def needs_the_host(self) -> bool:
+        """Whether the host has a part within a step, so that queuing one may wait for its peers."""
+        return not all(isinstance(step, DeviceStep) for step in self._steps())
+
+    @property
     def host_bytes(self) -> int:
         return sum(buffer.size_bytes for buffer in self.buffers.values() if buffer.on_host)
 

@@ -266,7 +266,9 @@ class Queue:
         call(cu.cuEventRecord, event, stream)
         return event
 
-    def profile(self, launches: Sequence[Launch], buffers: Mapping[str, Memory]) -> list[tuple[float, float]]:
+    def profile(
+        self, launches: Sequence[Launch], buffers: Mapping[str, Memory], ready: Callable[[], None]
+    ) -> list[tuple[float, float]]:
         functions = [self._function(launch.kernel) for launch in launches]
         events = [call(cu.cuEventCreate, 0) for _ in range(len(launches) + 1)]
         # As a graph, or the gaps between kernels would be the host's.
@@ -278,6 +280,9 @@ class Queue:
             call(cu.cuEventRecordWithFlags, event, self._stream, external)
         graph = call(cu.cuStreamEndCapture, self._stream)
         executable = call(cu.cuGraphInstantiate, graph, 0)
+        call(cu.cuGraphUpload, executable, self._stream)
+        self.finish()
+        ready()
         call(cu.cuGraphLaunch, executable, self._stream)
         self.finish()
         times = [call(cu.cuEventElapsedTime, events[0], event) / 1e3 for event in events]

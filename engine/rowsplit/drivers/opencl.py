@@ -219,7 +219,10 @@ class Queue:
         self._uploader = self._uploader or Uploader(self._queue)
         return self._uploader.record(steps, buffers, host, lambda launches: self.record(launches, buffers))
 
-    def profile(self, launches: Sequence[Launch], buffers: Mapping[str, Memory]) -> list[tuple[float, float]]:
+    def profile(
+        self, launches: Sequence[Launch], buffers: Mapping[str, Memory], ready: Callable[[], None]
+    ) -> list[tuple[float, float]]:
+        ready()
         self.finish()
         queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         kernels = [self._bound(launch, buffers) for launch in launches]

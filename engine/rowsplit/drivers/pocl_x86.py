@@ -174,11 +174,14 @@ class Queue(opencl.Queue):
 
         return keeping_buffers
 
-    def profile(self, launches: Sequence[Launch], buffers: Mapping[str, Memory]) -> list[tuple[float, float]]:
+    def profile(
+        self, launches: Sequence[Launch], buffers: Mapping[str, Memory], ready: Callable[[], None]
+    ) -> list[tuple[float, float]]:
         if self._driver.target.kind != "cpu":
-            return super().profile(launches, buffers)
+            return super().profile(launches, buffers, ready)
         replays = [self.record([launch], buffers) for launch in launches]
         self.finish()
+        ready()
         origin, times = time.perf_counter(), []
         for replay in replays:
             start = time.perf_counter() - origin

@@ -79,8 +79,13 @@ class Queue(Protocol):
         """Bind the launches once. Each call of the result queues them all."""
         ...
 
-    def profile(self, launches: Sequence[Launch], buffers: Mapping[str, Memory]) -> list[tuple[float, float]]:
-        """Run the launches, and give the seconds from the first one's start to each one's start and end."""
+    def profile(
+        self, launches: Sequence[Launch], buffers: Mapping[str, Memory], ready: Callable[[], None]
+    ) -> list[tuple[float, float]]:
+        """Run the launches, and give the seconds from the first one's start to each one's start and end.
+
+        `ready` is called once all is prepared, and before any of them starts.
+        """
         ...
 
 

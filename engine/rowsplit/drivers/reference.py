@@ -102,7 +102,10 @@ class Queue:
 
         return replay
 
-    def profile(self, launches: Sequence[Launch], buffers: Mapping[str, Memory]) -> list[tuple[float, float]]:
+    def profile(
+        self, launches: Sequence[Launch], buffers: Mapping[str, Memory], ready: Callable[[], None]
+    ) -> list[tuple[float, float]]:
+        ready()
         origin, times = time.perf_counter(), []
         for launch in launches:
             start = time.perf_counter() - origin

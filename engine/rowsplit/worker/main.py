@@ -82,10 +82,10 @@ class Worker:
                 if isinstance(call.command, messages.LoadPrograms):
                     self._load(driver, call.id, call.command)
                     continue
-                for threads in self._threads:
+                for threads in [each for each in self._threads if each.sessions] or self._threads:
                     threads.calls.put((call, payload))
         except Exception as error:
-            self._threads[0].report(error, "loading")
+            self._threads[0].report(error, "loading", self._opening.ranks[0])
 
     def _all_gather(self, ranks: tuple[int, ...], offers: messages.Offers) -> messages.Offers:
         self._channel.send(messages.AllGather(ranks, offers))
@@ -98,9 +98,9 @@ class Worker:
         for threads, queue in zip(self._threads, driver.queues, strict=True):
             queue.attach()
             queue.release()
-            if threads.session is not None:
-                threads.session.host.finish()
-            threads.session = None
+            for session in threads.sessions:
+                session.host.finish()
+            threads.sessions = ()
         self._shared.release()
         for program in programs:
             _check_limits(program, device)
@@ -142,7 +142,10 @@ class Worker:
         for threads, session in zip(self._threads, sessions, strict=True):
             self._progress("warming up", 0)
             session.warm_up(command.empty_tables, command.first_sequence)
-            threads.session = session
+            threads.sessions = [session]
+        if device.has_graphs and not any(program.needs_the_host for program in programs):
+            for threads in self._threads:
+                threads.sessions = sessions if threads is self._threads[0] else ()
         # Fences may hold again once nobody is warming up. No step comes until every worker has answered.
         self._shared.barrier(tuple(range(command.rank_count)), self._opening.ranks)
         self._fence_table.reset(command.first_sequence)

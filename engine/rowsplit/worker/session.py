@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from itertools import groupby
 from typing import Any, cast
 
@@ -188,8 +189,13 @@ class Session:
             else:
                 batch()
 
-    def profile(self, section: str, rows: int, base: int, deadline: float) -> list[TimedSpan]:
-        """Run a section as `run` does, and give each kernel's and exchange's kind, label, start and end."""
+    def profile(
+        self, section: str, rows: int, base: int, deadline: float, ready: Callable[[], None]
+    ) -> list[TimedSpan]:
+        """Run a section as `run` does, and give each kernel's and exchange's kind, label, start and end.
+
+        `ready` is called once, just before the first of them starts.
+        """
         spans = []
         signalled, steps = _signalled_calls(
             in_sequence(_bucket(self.program.sections.get(section, {}), rows))
@@ -197,10 +203,13 @@ class Session:
         # The CPU's batch must outlive its run.
         cpu_batch = self.host.record_signalled(signalled) if signalled else lambda: None
         cpu_batch()
+        ready = cache(ready)
+        if not steps or not isinstance(steps[0], Launch):
+            ready()
         for are_launches, group in groupby(steps, lambda step: isinstance(step, Launch)):
             if are_launches:
                 launches = [step for step in group if isinstance(step, Launch)]
-                times = self.queue.profile(launches, self.buffers)
+                times = self.queue.profile(launches, self.buffers, ready)
                 began = time.monotonic() - times[-1][1]
                 spans += [
                     (k.kernel.entry, k.label, began + a, began + b)
