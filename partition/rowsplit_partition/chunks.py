@@ -45,7 +45,7 @@ def pitch_bytes(row_bytes: int, line_bytes: int = LINE_BYTES) -> int:
 
 def cover(part: Range, of: Axis, on: Axis) -> Range:
     """The units of `on` that serve `part` of `of`. The two axes have one root."""
-    if not part:
+    if part.start == part.stop:
         return EMPTY
     if of.fan_out == on.fan_out:
         return part

@@ -25,12 +25,14 @@ class Axis:
     follows: "Axis | None" = None
     """A finer axis whose cut this one covers, as each KV head serves a run of query heads."""
 
-    def __hash__(self) -> int:
-        return hash(self.name) ^ self.size
-
     @property
     def root(self) -> "Axis":
         return self.follows or self
+
+    @cached_property
+    def root_key(self) -> tuple[str, int]:
+        """Equal for axes that have one root, and quicker to look up than the root itself."""
+        return self.root.name, self.root.size
 
     @cached_property
     def fan_out(self) -> int:
@@ -65,13 +67,13 @@ class Value:
 
     def axis_under(self, cut: Axis | None) -> Axis | None:
         """This value's axis that a cut of `cut` divides."""
-        return None if cut is None else self._cuttable.get(cut.follows or cut)
+        return None if cut is None else self._cuttable.get(cut.root_key)
 
     @cached_property
-    def _cuttable(self) -> dict[Axis, Axis]:
+    def _cuttable(self) -> dict[tuple[str, int], Axis]:
         """By their roots. Of two with one root, the first counts."""
         axes = self.axes if self.kind is ValueKind.WEIGHT else self.axes[:1]
-        return {axis.root: axis for axis in reversed(axes)}
+        return {axis.root_key: axis for axis in reversed(axes)}
 
 
 @dataclass(frozen=True)

@@ -52,9 +52,13 @@ class Task:
     def part(self, value: Value, rank: int, axis: Axis | None = None) -> Range:
         """The units of one of the value's axes, by default its first, that `rank` reads or writes."""
         axis = axis or value.axes[0]
-        if self.axis is not None and value.axis_under(self.axis) == axis:
+        if self.axis is not None and self._cuts(value, axis):
             return cover(self.ranges[rank], self.axis, axis)
         return Range(0, axis.size)
+
+    def _cuts(self, value: Value, axis: Axis) -> bool:
+        under = value.axis_under(self.axis)
+        return under is axis or (under is not None and under == axis)
 
     def share(self, rank: int) -> float:
         """The part of the node's work that `rank` does."""
@@ -74,7 +78,7 @@ class Task:
     def parts(self, value: Value) -> Mapping[int, Range]:
         """`part` of the value's first axis, for each rank that has work."""
         axis = value.axes[0]
-        if self.axis is None or value.axis_under(self.axis) != axis:
+        if self.axis is None or not self._cuts(value, axis):
             return dict.fromkeys(self.ranges, Range(0, axis.size))
         if self.axis.fan_out == axis.fan_out:
             return self.ranges

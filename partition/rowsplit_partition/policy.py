@@ -62,7 +62,7 @@ class _AxisChooser:
 
     def __init__(self, graph: Graph, request: PlanRequest) -> None:
         self.graph, self.request = graph, request
-        self.cuts: dict[tuple[tuple[int, ...], int | None, Axis], _Cut] = {}
+        self.cuts: dict[tuple[tuple[int, ...], int | None, tuple[str, int]], _Cut] = {}
         self.split_by: dict[Value, _Cut] = {}
         self.notes: list[str] = []
 
@@ -123,7 +123,7 @@ class _AxisChooser:
     def _cut_for(self, node: Node, axis: Axis, group: tuple[int, ...]) -> _Cut:
         # Both ends of the model share a key, so that tied embeddings are cut alike and held once.
         layer = node.layer if 0 <= node.layer < self.graph.layers else None
-        key = group, layer, axis.root
+        key = group, layer, axis.root_key
         return self.cuts.get(key) or self.cuts.setdefault(key, _Cut(axis.root, group))
 
     def _join(self, node: Node, axis: Axis, granule: int, shared: _Cut) -> tuple[Axis, _Cut]:

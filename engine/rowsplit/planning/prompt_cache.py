@@ -35,13 +35,11 @@ def plan_prompt_cache(fit: MemoryFit) -> PromptCachePlan:
 
     tasks = (t for t in fit.plan.tasks if any(value.kind is ValueKind.STATE for value in t.node.held))
     stateful = replace(fit.plan, steps=tuple(tasks))
+    with_one_slot = replace(limits, prompt_cache=HostSlotCounts(1, 1, 1))
+    buffers = [kv_buffers(stateful, rank, with_one_slot) for rank in range(len(sessions))]
 
     def session_bytes(slots: HostSlotCounts) -> tuple[int, ...]:
-        sized = replace(limits, prompt_cache=slots)
-        return tuple(
-            sum(buffer.host_bytes for buffer in kv_buffers(stateful, rank, sized))
-            for rank in range(len(sessions))
-        )
+        return tuple(sum(each.host_bytes * getattr(slots, each.kind) for each in own) for own in buffers)
 
     # A conversation goes on from the end of its last prompt or of its last reply, so it needs two of each.
     pages = min(limits.pages, _CONVERSATION_TOKENS // limits.page_tokens)
