@@ -3,6 +3,7 @@
 import atexit
 import gc
 import importlib
+import os
 import sys
 from typing import Annotated
 
@@ -61,6 +62,7 @@ def main() -> None:
         # Its modules and plans all stay in use to the end, so looking for garbage would only cost time.
         gc.disable()
         atexit.register(gc.freeze)
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's would start and spin for nothing.
     try:
         build_app(tuple(name for name in sys.argv[1:2] if name in COMMANDS) or COMMANDS)(prog_name="rowsplit")
     except (RowsplitError, OSError) as error:  # The latter: a full disk, too many open files.
