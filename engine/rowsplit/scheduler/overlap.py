@@ -136,6 +136,8 @@ class StepQueue:
         """What that batch waits for."""
         self._step_seconds = _HOST_PAUSE_SECONDS
         self._busy_since = 0.0
+        self._awaited = False
+        """Whether the queue was left to drain behind the step that ended last."""
 
     def sequences_in_flight(self) -> set[SequenceState]:
         batches = [step.batch for step in self._steps] + ([self._next] if self._next else [])
@@ -210,7 +212,7 @@ class StepQueue:
             active = batcher.active if may_draft and step.batch.sample_rows else []
             in_rounds = self._rounds.suit(active)
             step.drafts_next = all(map(batcher.is_decoding, active)) and bool(
-                self._rounds.length(active) if in_rounds else self._speculator.lengths(active, len(active))
+                self._rounds.length(active) if in_rounds else self._speculator.is_worth_a_wait(active)
             )
             if step.drafts_next:
                 batcher.wait_for_tokens()
@@ -373,9 +375,9 @@ class StepQueue:
         if batch.prompt_tokens:
             times.add(times.prompt, batch.prompt_tokens, seconds)
         else:
-            times.add(
-                times.verify if batch.tokens > len(batch.spans) else times.decode, batch.tokens, seconds
-            )
+            plain = times.awaited if self._awaited else times.decode
+            times.add(times.verify if batch.tokens > len(batch.spans) else plain, batch.tokens, seconds)
+        self._awaited = bool(step.drafts_next)
         self._totals.steps += 1
         self._totals.computed_tokens += batch.tokens
         for sequence, span in batch.spans.items():

@@ -91,6 +91,8 @@ class StepTimes:
         """Steps that hold a chunk of a prompt, by the prompt's tokens."""
         # Steps that are queued ahead can be reported in bursts, and then most of their times are near zero.
         self.decode = CostCurve(least_samples=3, typical=_mean_without_stall)
+        self.awaited = CostCurve(least_samples=3)
+        """The same, where the queue was left to drain for drafts that then did not come."""
         self.verify = CostCurve(least_samples=2, typical=_lower_quartile)
         """Steps that check drafts, by all their tokens."""
         self.draft = CostCurve(least_samples=3, typical=_lower_quartile)
@@ -113,7 +115,7 @@ class StepTimes:
         """Age the measurements."""
         self._steps += 1
         if self._steps % 32 == 0:
-            for each in (self.prompt, self.decode, self.verify, self.draft):
+            for each in (self.prompt, self.decode, self.awaited, self.verify, self.draft):
                 each.expire(self._steps - LIFETIME_STEPS)
 
     def chunk_tokens(self, streams: int, most: int) -> int:

@@ -30,6 +30,10 @@ class Drafter(Protocol):
         """For each token that it could draft, the chance that it is right if those before it are."""
         ...
 
+    def chance_to_last(self, sequence: SequenceState) -> float:
+        """The chance that it can still draft as it promises, once the steps in flight have been read."""
+        return 1.0
+
     def draft(self, counts: Mapping[SequenceState, int]) -> Proposal:
         """At most so many tokens for each sequence. It never blocks."""
         ...

@@ -6,7 +6,8 @@ Every token shows whether the look-up would have been right, so its chances are 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from itertools import count
+from itertools import count, islice
+from math import prod
 from weakref import WeakKeyDictionary
 
 from rowsplit.scheduler.batcher import Batch
@@ -71,6 +72,9 @@ class NgramDrafter(Drafter):
     def chances(self, sequence: SequenceState) -> Iterable[float]:
         match = self._match(sequence)
         return (match.chances[_level(length)] for length in count(match.length)) if match.length else ()
+
+    def chance_to_last(self, sequence: SequenceState) -> float:
+        return prod(islice(self.chances(sequence), sequence.unread))
 
     def draft(self, counts: Mapping[SequenceState, int]) -> Proposal:
         drafts = {}

@@ -37,13 +37,31 @@ class Speculator:
 
     def lengths(self, sequences: Collection[SequenceState], tokens: int) -> dict[SequenceState, int]:
         """The drafts that give the most tokens a second, in a step of these sequences and so many tokens."""
+        return self._best(sequences, tokens)[0]
+
+    def is_worth_a_wait(self, sequences: Collection[SequenceState]) -> bool:
+        """Whether to let the queue drain, so that the next step can have drafts for these sequences."""
+        lengths, saved_seconds = self._best(sequences, len(sequences))
+        if not lengths or self._limits.fixed_drafts or self._synthetic is not None:
+            return bool(lengths)
+        # A match may end among the tokens that are not read yet, and then the device has idled for nothing.
+        lasts = max(self.drafter.chance_to_last(each) for each in lengths)
+        awaited, plain = (
+            curve.near(len(sequences)) or 0 for curve in (self._times.awaited, self._times.decode)
+        )
+        return lasts * saved_seconds >= (1 - lasts) * (awaited - plain)
+
+    def _best(
+        self, sequences: Collection[SequenceState], tokens: int
+    ) -> tuple[dict[SequenceState, int], float]:
+        """The lengths, and the seconds that they are expected to save."""
         limits, streams = self._limits, len(sequences)
         room = min(limits.step_tokens - tokens, limits.step_outputs - streams)
         if not limits.draft_tokens or room <= 0 or not streams:
-            return {}
+            return {}, 0.0
         plain_seconds = self._times.decode.near(streams)
         if plain_seconds is None and not limits.fixed_drafts:
-            return {}
+            return {}, 0.0
         # Passes whose cost is not known yet are tried a few at a time.
         is_known = (
             limits.fixed_drafts or isinstance(self.drafter, NgramDrafter) or self._times.draft.near(streams)
@@ -53,14 +71,14 @@ class Speculator:
         # The sort is stable, so each sequence's tokens stay in their order.
         offers = sorted(offers, key=itemgetter(0), reverse=True)[:room]
         if plain_seconds is None or limits.fixed_drafts or not offers:
-            return Counter(sequence for _, sequence in offers)
+            return Counter(sequence for _, sequence in offers), 0.0
 
         measured = [point for point in self._times.verify.points if point[0] > streams]
         # More tokens never take less time, so a size measured as slower than a larger one gets its time.
         points = [(size, min(later for _, later in measured[at:])) for at, (size, _) in enumerate(measured)]
         points.insert(0, (streams, plain_seconds))
         undrafted, *verify_seconds = interpolate(points, range(tokens, tokens + len(offers) + 1))
-        best_rate, best_count = LEAST_GAIN * streams / undrafted, 0
+        best_rate, best_count, saved_seconds = LEAST_GAIN * streams / undrafted, 0, 0.0
         pass_seconds = self._times.draft.near(streams) or 0.0
         expected, passes, lengths = float(streams), 0, Counter[SequenceState]()
         for count, ((chance, sequence), seconds) in enumerate(zip(offers, verify_seconds, strict=True), 1):
@@ -68,7 +86,8 @@ class Speculator:
             expected, passes = expected + chance, max(passes, lengths[sequence])
             if (rate := expected / (seconds + passes * pass_seconds)) > best_rate:
                 best_rate, best_count = rate, count
-        return Counter(sequence for _, sequence in offers[:best_count])
+                saved_seconds = expected * (undrafted / streams - 1 / rate)
+        return Counter(sequence for _, sequence in offers[:best_count]), saved_seconds
 
     def round_length(self, sequences: Sequence[SequenceState], most: int, present: int) -> int:
         """The drafts, up to `most`, that a round should make for each. `present` is the latest round's."""
