@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rowsplit.ops.common.builder import Builder, State, state
-from rowsplit.ops.common.launch_context import SCALAR, LaunchContext, kernel, pitch
+from rowsplit.ops.common.launch_context import LANES, SCALAR, LaunchContext, kernel, pitch
 from rowsplit.ops.common.op import Call, Floats, Op
 from rowsplit.ops.common.step_metadata import STEP
 from rowsplit.ops.glu import sigmoid
@@ -15,6 +15,7 @@ from rowsplit_partition.graph import Axis, Signature, Value
 from rowsplit_partition.plan import Task
 
 _LENGTH_EPSILON = 1e-6
+_MOST_LANES = 16
 
 
 def conv(builder: Builder, x: Value, weights: Value, *, unit_heads: bool = False, dilation: int = 1) -> Value:
@@ -61,19 +62,26 @@ def _launches(ctx: LaunchContext, tasks: Sequence[Task]) -> list[Launch]:
     (task,) = tasks
     node = task.node
     x, weights, _ = node.inputs
-    heads = task.part(x, ctx.rank)
+    heads, size = task.part(x, ctx.rank), x.axes[1].size
+    shared = "common/step_metadata.cl", "glu/gated.cl"
+    files: tuple[str, ...]
+    if ctx.device.kind == "cpu" and size % _MOST_LANES == 0:
+        # A group has a span here, and a token below.
+        files, rows = (shared[0], *LANES, shared[1], "conv/cpu.cl"), min(ctx.rows, ctx.limits.step_outputs)
+    else:
+        files, rows = (*SCALAR, "common/reduce.cl", *shared, "conv/conv.cl"), ctx.rows
     chosen = kernel(
         "conv",
-        *(*SCALAR, "common/reduce.cl", "common/step_metadata.cl", "glu/gated.cl", "conv/conv.cl"),
-        group_size=ctx.device.group_size(32 if x.axes[1].size <= 256 else 512),
+        *files,
+        group_size=ctx.device.group_size(min(max(1 << (size - 1).bit_length(), 32), 512)),
         DILATION=node.attributes["dilation"],
-        HEAD_DIM=x.axes[1].size,
+        HEAD_DIM=size,
         TAPS=weights.axes[-1].size,
     )
     return [
         ctx.launch(
             chosen,
-            (len(heads), ctx.rows),
+            (len(heads), rows),
             node.output.name,
             *(ctx.buffer(task, value) for value in (node.output, *node.inputs)),
             *(int(node.attributes["unit_heads"]), _LENGTH_EPSILON),

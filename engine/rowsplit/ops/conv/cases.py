@@ -43,6 +43,7 @@ CASES = (
     Case(
         "conv", "2 taps, heads of 48", partial(_conv, heads=6, size=48, taps=2, dilation=3), CARRIED, ROUNDING
     ),
+    Case("conv", "2 heads of 600", partial(_conv, heads=2, size=600), CARRIED, ROUNDING),
     Case(
         "conv",
         "32 heads of 128",

@@ -25,7 +25,7 @@ KERNEL delta_rule(DELTA_ARGUMENTS) {
   const int head = first_head + group_id(0), column = local_id() / PARTS, part = local_id() % PARTS;
   launch_next();
   if (group_id(2) >= span_count(step)) {
-    await_previous();
+    if (!group_id(2)) await_previous();
     return;
   }
   const span s = span_at(step, group_id(2));

@@ -14,6 +14,8 @@ from rowsplit.step import NON_FINITE, SampleParams
 from rowsplit_partition.graph import Axis, Signature, Value
 from rowsplit_partition.plan import Task
 
+_LEAST_BLOCK_TOKENS, _MOST_BLOCKS, _PART_TOKENS = 128, 2048, 8192
+
 
 def sampled_tokens() -> Value:
     """The value that `sample` writes and the next step's `embed` reads."""
@@ -70,7 +72,14 @@ def _launches(ctx: LaunchContext, tasks: Sequence[Task]) -> list[Launch]:
     (task,) = tasks
     (logits, *suppressed), sampled = task.node.inputs, task.node.output
     files = (*SCALAR, "common/reduce.cl", "common/step_metadata.cl", "sample/sample.cl")
-    chosen = kernel("sample", *files, group_size=ctx.device.group_size(1024 if ctx.device.sm else 256))
+    # Blocks grow with a vocabulary beyond today's, so that a row's peaks always fit in local memory.
+    block = _LEAST_BLOCK_TOKENS << ((logits.width - 1) // (_LEAST_BLOCK_TOKENS * _MOST_BLOCKS)).bit_length()
+    part = max(block, _PART_TOKENS)
+    parts, size = -(-logits.width // part), ctx.device.group_size(1024 if ctx.device.sm else 256)
+    editing, choosing = (
+        kernel(entry, *files, group_size=size, BLOCK=block, PART=part, MOST_BLOCKS=_MOST_BLOCKS)
+        for entry in ("edit_logits", "sample")
+    )
     arguments: tuple[Argument, ...] = (
         ctx.buffer_of[sampled],
         pitch(sampled),
@@ -78,9 +87,13 @@ def _launches(ctx: LaunchContext, tasks: Sequence[Task]) -> list[Launch]:
         pitch(logits),
         logits.width,
         *((ctx.buffer(task, suppressed[0]), suppressed[0].width) if suppressed else (None, 0)),
+        ctx.scratch("logit peaks", 4 * ctx.rows * parts * part // block),
         SAMPLING,
     )
-    return [ctx.launch(chosen, (ctx.rows,), sampled.name, *arguments)]
+    return [
+        ctx.launch(editing, (parts, ctx.rows), f"edit {logits.name}", *arguments),
+        ctx.launch(choosing, (ctx.rows,), sampled.name, *arguments),
+    ]
 
 
 OP = Op(_reference, _launches)

@@ -60,6 +60,8 @@ _CHANGES = (
     SampleParams(1.0, 9, edits=_EDITS, allowed=_SOME),
     SampleParams(allowed=_NONE),
 )
+_WIDE = 4 * _VOCAB
+_WIDE_EDITS, _WIDE_MASK = replace(_EDITS, tokens=4 * _EDITED), np.resize(_SOME, -(-_WIDE // 32))
 _FLAWS = np.nan, np.inf, -np.inf
 
 CASES = (
@@ -73,6 +75,15 @@ CASES = (
     Case("sample", "each filter", _sample, [*_steps(*_FILTERS), *_steps(SampleParams(), rows=1)], EXACT),
     Case("sample", "another row's logits", _sample, _steps(SampleParams(1.0, logits_row=2)), EXACT),
     Case("sample", "edits and masks", _sample, _steps(*_CHANGES), EXACT),
+    Case(
+        "sample",
+        "a row in several parts",
+        lambda builder: _sample(builder, _WIDE, suppressed=range(1, _WIDE, 7)),
+        _steps(
+            SampleParams(), _FILTERS[5], SampleParams(1.0, 9, edits=_WIDE_EDITS, allowed=_WIDE_MASK), rows=5
+        ),
+        EXACT,
+    ),
     Case(
         "sample",
         "non-finite logits",
