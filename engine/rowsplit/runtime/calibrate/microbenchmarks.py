@@ -121,9 +121,7 @@ class _DeviceProbe:
         groups = tuple((rank,) for rank in ranks)
         plan = make_plan(graph, PlanRequest(groups, (1.0,) * len(ranks), pinned={graph.nodes[-1]: groups[0]}))
         devices = [session.device for session in self._sessions]
-        lowered = Lowering(
-            plan, devices, _limits(_TOKENS["cpu"]), choose_transport(self._sessions, "auto")
-        ).lowered()
+        lowered = Lowering(plan, devices, _limits(1), choose_transport(self._sessions, "auto")).lowered()
         programs = [_unloaded(program) for program in lowered.programs]
         deployment = Deployment(self.deployment.supervisor, replace(lowered, programs=programs))
         deployment.loaded.result()
