@@ -25,6 +25,9 @@ def play_round(runner, round_, cursors):
         if lane.start:
             cursors[lane.cursor] = Cursor(*lane.start, calls=len(runner.calls))
     pairs = [(lane, cursors[lane.cursor]) for lane in lanes]
+    assert sum(len(lane.guesses.tokens) for lane in lanes) <= 2 * runner.limits.step_outputs
+    for lane, at in pairs if not head and not runner.draft else ():
+        at.drafts = lane.guesses.tokens[at.position + 1 - lane.guesses.position :]
     assert all(at.calls == len(runner.calls) and len(at.drafts) >= round_.checked for _, at in pairs)
 
     slots = [_slots(lane, at, count) if runner.limits.states else [NO_STATE] * count for lane, at in pairs]
@@ -51,7 +54,8 @@ def play_round(runner, round_, cursors):
             runner._hidden[first : first + count - accepted - 1] = []
         elif round_.drafts:
             following.append(_at(lane.draft_span, [span.tokens[accepted], at.token], at.position - 1, 1))
-    _draft(runner, pairs, following, round_.drafts)
+    if following:
+        _draft(runner, pairs, following, round_.drafts)
     for _, at in pairs:
         at.calls = len(runner.calls)
     return logits, outcomes

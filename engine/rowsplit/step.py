@@ -206,6 +206,13 @@ class Snapshot(NamedTuple):
     slot: int = NO_STATE
 
 
+class Guesses(NamedTuple):
+    """The tokens that a sequence is expected to have from a position on."""
+
+    position: int = 0
+    tokens: Sequence[int] = ()
+
+
 @dataclass(slots=True)
 class Lane:
     """One sequence's part in a round."""
@@ -225,6 +232,8 @@ class Lane:
     """If the check comes to that state, this slot gets it in place of the span's."""
     accepts: int | None = None
     """For benchmarks: so many drafts are accepted, whatever the model samples."""
+    guesses: Guesses = Guesses()  # noqa: RUF009 (it is a tuple)
+    """With no head and no draft model, the drafts are taken from these. A round may have two for each row."""
 
 
 @dataclass(slots=True)

@@ -166,6 +166,34 @@ def test_rounds_draft_what_the_host_would_and_their_reply_is_cached(target, mode
         assert_as_if_alone(engine, going_on, reply)
 
 
+@pytest.mark.parametrize("devices", ["@", pytest.param("@/2", marks=slow)])
+def test_ngram_rounds_change_no_reply(target, models, monkeypatch, devices):
+    monkeypatch.setattr("rowsplit.lower.rounds.NGRAM_KINDS", ("cpu", "gpu"))
+    # Long runs of one token, now and then broken by another.
+    request = GREEDY | {"max_tokens": 150, "temperature": 1, "seed": 2, "logit_bias": {40: 50, 41: 44}}
+    prompts, ahead = [[40] * 37, words(9, 1) + [40] * 50], []
+    with target.engine(
+        models["llama"], devices, **SMALL, split="row", draft="ngram", draft_tokens=3
+    ) as engine:
+        runner = engine._core._recovery.model
+        run_round = runner.run_round
+
+        def watched(round_, **keywords):
+            logits, outcomes = run_round(round_, **keywords)
+            ahead.extend([outcomes] * (round_.lanes[0].start is None))
+            return logits, outcomes
+
+        monkeypatch.setattr(runner, "run_round", watched)
+        drafted = engine.replies(prompts, **request)
+        found = {len(outcome.tokens) for each in ahead for outcome in each.result()}
+        assert len(ahead) > 5 and 4 in found and min(found) < 4
+        # A penalty that changes no logit keeps the host in every step.
+        for each in zip(
+            prompts, drafted, engine.replies(prompts, **request, presence_penalty=1e-30), strict=True
+        ):
+            assert_as_if_alone(engine, *each)
+
+
 @slow
 @pytest.mark.parametrize("name", ["qwen35moe with a head", "gemma4"])
 @pytest.mark.parametrize(("devices", "transport"), [("@/3", "auto"), ("@,@/2", "auto"), ("@/2,@", "staged")])

@@ -67,7 +67,7 @@ def test_drafted_replies_are_the_plain_ones_through_stops_cancels_preemption_and
         page_tokens = rng.choice([4, 16])
         sizes = {"page_tokens": page_tokens, "pages": rng.choice([96, 160, 800]) // page_tokens}
         sizes["step_outputs"], drafter = rng.choice([4 + 8 * rounds, 16]), DRAFTERS[seed // 4 % 5]
-        drafter = IN_ROUNDS[seed // 4 % 3] if rounds else drafter
+        drafter = ["ngram", *IN_ROUNDS][seed // 4 % 4] if rounds else drafter
         own = rng.choice([logits, repetitive(0.7, salt=1)])
         runner = model(
             logits,
@@ -77,7 +77,7 @@ def test_drafted_replies_are_the_plain_ones_through_stops_cancels_preemption_and
             draft_tokens=rng.choice([1, 3, 8]),
             fixed_drafts=True,
             decode_batches=rng.choice([1, 1, 1 if drafter == "model in place" else 2]),
-            rounds=rounds,
+            rounds=rounds and (drafter != "ngram" or seed % 4 < 2),
             prompt_cache=HostSlotCounts(*(rng.choice([0, 30]) for _ in range(3))),
             dies_at_step=dies_at_step,
             **sizes,
@@ -283,8 +283,8 @@ class TimedDevice:
 
         setattr(runner, name, timed)
 
-    def tokens_per_second(self, count):
-        reply = self.clock.submit(Request([1], GREEDY, count))
+    def tokens_per_second(self, count, prompt=(1,)):
+        reply = self.clock.submit(Request(prompt, GREEDY, count))
         while self.clock.queue.advance() or len(reply) < count:
             self.clock.now, future, result = self.answers.pop(0)
             future.set_result(result)
@@ -308,15 +308,21 @@ class TimedRounds(TimedDevice):
     def __init__(self, monkeypatch, drafter, check_seconds, pass_seconds, delay_seconds, stalls=0):
         runner = perfectly_drafted(f"{drafter}, rounds", context=1024, pages=256, step_outputs=16)
         runner.limits = replace(runner.limits, draft_tokens=15, fixed_drafts=False)
-        self.clock = SimulatedTime(monkeypatch, runner, None, synthetic_acceptance=0.75)
+        chance = None if drafter == "ngram" else 0.75
+        self.clock = SimulatedTime(monkeypatch, runner, None, synthetic_acceptance=chance)
         self.free_at, self.answers, self.lengths, self.idle_seconds = 0.0, [], [], []
         self._random, self._delay_seconds = random.Random(0), delay_seconds
         plain = {"forward": runner.forward, "sample": runner.sample}
         timed = {
-            "forward": lambda *given, **more: self._run(plain["forward"](*given, **more), 0.00173),
+            "forward": lambda spans, **more: self._run(
+                plain["forward"](spans, **more), seconds(spans[0].outputs - 1)
+            ),
             "sample": lambda *given, **more: self._run(plain["sample"](*given, **more), 0),
         }
         run_round = runner.run_round
+
+        def seconds(drafts):
+            return check_seconds(drafts) if drafts > 0 else 0.00173
 
         def timed_round(round_, **keywords):
             vars(runner).update(plain)
@@ -325,9 +331,7 @@ class TimedRounds(TimedDevice):
             self.lengths.append(round_.checked)
             self.idle_seconds.append(max(self.clock.now - self.free_at, 0))
             stall = 0.02 * (1 < len(self.lengths) <= 1 + stalls)
-            outcomes = self._run(
-                outcomes, stall + (check_seconds(round_.checked) if round_.checked else 0.00173)
-            )
+            outcomes = self._run(outcomes, stall + seconds(round_.checked))
             self.free_at += round_.drafts * pass_seconds
             return logits, outcomes
 
@@ -366,3 +370,13 @@ def test_rounds_stop_where_they_would_lose_and_go_on_after_stalls(monkeypatch):
     stalled = TimedRounds(monkeypatch, "layer", lambda drafts: 0.002, 0.0003, 0.0002, stalls=4)
     stalled.tokens_per_second(700)
     assert sum(length > 1 for length in stalled.lengths) > 150
+
+
+@pytest.mark.parametrize(("chance", "least_gain"), [(0, 0.99), (0.5, 0.97), (1, 8)])
+def test_ngrams_on_a_fast_device_cost_nothing_unless_they_pay_and_long_copies_are_queued_ahead(
+    monkeypatch, chance, least_gain
+):
+    device = TimedRounds(monkeypatch, "ngram", lambda drafts: 0.0022, 0, delay_seconds=0.002)
+    device.clock.runner.logits = repetitive(chance)
+    assert device.tokens_per_second(900, prompt=range(9)) * 0.00173 > least_gain
+    assert (device.idle_seconds.count(0) > 40) == (chance == 1)

@@ -16,15 +16,23 @@ from rowsplit.program import Launch, Program
 from rowsplit.step import Limits
 from rowsplit_partition.plan import Plan
 
-BEGIN, ACCEPT, EXTEND = ROUND_SECTIONS = "begin_round", "accept_drafts", "extend_drafts"
+BEGIN, ACCEPT, EXTEND = "begin_round", "accept_drafts", "extend_drafts"
 """Each is named after its kernel."""
+NGRAM_KINDS = ("gpu",)
+"""The devices that check n-grams in rounds. Beside a CPU's steps, the host's turn is too short to matter."""
+
+
+def has_ngram_rounds(devices: Sequence[Device], limits: Limits) -> bool:
+    """Long drafts would take too many slots of recurrent state."""
+    return not limits.states and all(device.kind in NGRAM_KINDS for device in devices)
 
 
 def with_rounds(
     plan: Plan, programs: Sequence[Program], devices: Sequence[Device], limits: Limits, fences: int
 ) -> Sequence[Program]:
     """Unchanged unless every session gets the sampled tokens, and has kernels to follow them with."""
-    sampled, drafter = plan.graph.outputs[1], "" if limits.head else DRAFT
+    sampled, drafter = plan.graph.outputs[1], DRAFT if DRAFT + STEP in programs[0].buffers else ""
+    guesses = not drafter and not limits.head
     gets_tokens = all(ROUND in each.buffers and sampled.name in each.buffer_of for each in programs)
     if not gets_tokens or not all(device.runs_kernels for device in devices):
         return programs
@@ -34,6 +42,7 @@ def with_rounds(
         defines = {
             "HEAD": int(limits.head is not None),
             "HEAD_HAS_KV": int(limits.head == "layer"),
+            "GUESSES": int(guesses),
             "RECURRENT": int(limits.states > 0),
             "SAMPLES": int(program.rank == plan.lead),
             "MOST_DRAFTS": limits.draft_tokens,
@@ -41,7 +50,7 @@ def with_rounds(
         tokens = program.buffer_of[sampled.name], pitch(sampled), limits.vocab
         arguments = ROUND, CURSORS, *tokens, fences, STEP, SAMPLING, drafter + STEP, drafter + SAMPLING
         sections = dict(program.sections)
-        for name in ROUND_SECTIONS:
+        for name in (BEGIN, ACCEPT) if guesses else (BEGIN, ACCEPT, EXTEND):
             files = "common/step_metadata.cl", "common/round_table.cl"
             chosen = kernel(name, *files, group_size=group_size, resident=1, local_bytes=0, **defines)
             sections[name] = {lanes: (Launch(chosen, (-(-lanes // group_size), 1, 1), arguments, name),)}

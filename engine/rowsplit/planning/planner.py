@@ -6,7 +6,7 @@ from functools import cached_property
 
 from rowsplit.errors import InputError
 from rowsplit.lower.programs import Lowered, Lowering
-from rowsplit.lower.rounds import with_rounds
+from rowsplit.lower.rounds import has_ngram_rounds, with_rounds
 from rowsplit.models.registry import Model
 from rowsplit.options import Options
 from rowsplit.planning.cost import CostModel
@@ -39,9 +39,11 @@ class ExecutionPlan:
             self.plan, devices, self.limits, self.topology.transport, self.topology.offloads
         ).lowered()
         programs, draft = list(lowered.programs), self.draft
+        in_rounds = self.limits.head or has_ngram_rounds(devices, self.limits)
         if draft is not None:
             programs[draft.rank] = draft.beside(programs[draft.rank], self.limits)
-        if self.limits.head or (draft is not None and draft.shares_tokens and not draft.model.recurrent):
+            in_rounds = draft.shares_tokens and not draft.model.recurrent
+        if in_rounds:
             programs = list(with_rounds(self.plan, programs, devices, self.limits, lowered.fences))
         return replace(lowered, programs=programs)
 

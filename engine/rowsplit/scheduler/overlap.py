@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from rowsplit.errors import RowsplitError
 from rowsplit.scheduler.batcher import Batch, Batcher
 from rowsplit.scheduler.drafts.drafter import Proposal
+from rowsplit.scheduler.drafts.ngram_rounds import NgramRounds
 from rowsplit.scheduler.drafts.rounds import QueuedRound, Rounds
 from rowsplit.scheduler.drafts.speculator import Speculator
 from rowsplit.scheduler.request import Logits, Logprobs, PromptScores, Reason, Token
@@ -124,7 +125,8 @@ class StepQueue:
         self._times = StepTimes()
         self.batcher = Batcher(runner.limits, self._times)
         self._speculator = Speculator(runner, self._times, synthetic_acceptance)
-        self._rounds = Rounds(runner, self.batcher, self._speculator)
+        kind = Rounds if runner.limits.head or runner.draft else NgramRounds
+        self._rounds = kind(runner, self.batcher, self._speculator, self._times)
         self._totals = totals
         self._finish = finish
         self._wake = wake
@@ -360,7 +362,6 @@ class StepQueue:
                 self._finish(sequence, "error", error)
         if (seconds := self._rounds.settle(round_, now)) is not None:
             self._step_seconds += (seconds - self._step_seconds) / 4
-        self._times.count_step()
         totals.steps += 1
         totals.computed_tokens += count * len(outcomes)
 
@@ -377,7 +378,7 @@ class StepQueue:
         else:
             plain = times.awaited if self._awaited else times.decode
             times.add(times.verify if batch.tokens > len(batch.spans) else plain, batch.tokens, seconds)
-        self._awaited = bool(step.drafts_next)
+        self._awaited = bool(step.drafts_next) and not batch.drafts
         self._totals.steps += 1
         self._totals.computed_tokens += batch.tokens
         for sequence, span in batch.spans.items():

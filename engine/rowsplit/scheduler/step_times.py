@@ -97,26 +97,26 @@ class StepTimes:
         """Steps that check drafts, by all their tokens."""
         self.draft = CostCurve(least_samples=3, typical=_lower_quartile)
         """The time to draft one token for each of so many sequences."""
-        self._steps = self._drafted_at = 0
+        self.steps = self._drafted_at = 0
         self._rest_steps = FIRST_REST_STEPS
 
     def add(self, curve: CostCurve, tokens: int, seconds: float) -> None:
         self.count_step()
-        curve.add(tokens, seconds, self._steps)
+        curve.add(tokens, seconds, self.steps)
         if curve is self.draft:
-            self._drafted_at = self._steps
-        elif self._drafted_at and self._steps - self._drafted_at > self._rest_steps:
+            self._drafted_at = self.steps
+        elif self._drafted_at and self.steps - self._drafted_at > self._rest_steps:
             # A drafter on a device has stopped, perhaps on a few stalls. It is tried ever less often.
             self._drafted_at, self._rest_steps = 0, min(2 * self._rest_steps, LIFETIME_STEPS)
-            self.verify.expire(self._steps)
-            self.draft.expire(self._steps)
+            self.verify.expire(self.steps)
+            self.draft.expire(self.steps)
 
     def count_step(self) -> None:
         """Age the measurements."""
-        self._steps += 1
-        if self._steps % 32 == 0:
+        self.steps += 1
+        if self.steps % 32 == 0:
             for each in (self.prompt, self.decode, self.awaited, self.verify, self.draft):
-                each.expire(self._steps - LIFETIME_STEPS)
+                each.expire(self.steps - LIFETIME_STEPS)
 
     def chunk_tokens(self, streams: int, most: int) -> int:
         """How many tokens of prompts a step may hold beside so many streams."""

@@ -5,8 +5,8 @@
 // later pass is larger, so each span's pages stay where they are. For a head, `draft_step` and `draft_sampling`
 // are the model's own tables. Every session runs these on its own copies, from the same sampled tokens.
 //
-// HEAD is 1 if a head drafts, HEAD_HAS_KV if it adds keys of its own, RECURRENT if the model has such state,
-// and SAMPLES on the session that samples. The others hold only the header of the sampling table.
+// HEAD is 1 if a head drafts, HEAD_HAS_KV if it adds keys of its own, GUESSES if the host drafts, RECURRENT if the
+// model has such state, and SAMPLES on the session that samples. The others hold only the sampling table's header.
 
 #define SAMPLING_WORDS 12
 #define OUTPUT_COUNT 1
@@ -15,9 +15,10 @@
   __global int *table, __global int *cursors, __global const float *sampled, int sampled_pitch, int vocab, int fences, \
       __global int *step, __global int *sampling, __global int *draft_step, __global int *draft_sampling
 
-// As round_table.py lays it out. A lane that goes on from its cursor has a negative position.
+// As round_table.py lays it out. A lane that goes on from its cursor has a negative position. The guess for
+// position p is word `guesses_at + p` of the table.
 typedef struct {
-  int cursor, position, token, source, accepts, snapshot_tokens, snapshot, noise_low, noise_high;
+  int cursor, position, token, source, accepts, snapshot_tokens, snapshot, noise_low, noise_high, guesses_at;
   int accepted, state;
 } lane;
 
@@ -87,7 +88,8 @@ KERNEL begin_round(ROUND_ARGUMENTS) {
   __global const lane *own = lane_at(table, index);
   __global cursor *at = (__global cursor *)cursors + own->cursor;
   if (own->position >= 0) at->position = own->position, at->token = own->token, at->source = own->source;
-  else at->drafts[at->made] = as_id(sampled[at->row * sampled_pitch], vocab);
+  else if (!GUESSES) at->drafts[at->made] = as_id(sampled[at->row * sampled_pitch], vocab);
+  for (int draft = 0; GUESSES && draft < checked; draft++) at->drafts[draft] = table[own->guesses_at + at->position + 1 + draft];
   const int position = at->position, pages_at = step[HEADER_WORDS + 2 * lanes * count + first];
   at->pages_at = pages_at, at->draft_pages_at = HEAD ? pages_at : draft_step[HEADER_WORDS + 4 * lanes + 2 * index];
   if (index == 0) number_fences(step, sampling, table[FENCE_BASE], fences);

@@ -52,7 +52,7 @@ class Drafter(Protocol):
 
         A drafter with KV of its own gives each sequence's `Lane.draft_span`.
         """
-        return None
+        return {}
 
     def caught_up(self, sequence: SequenceState) -> None:
         """Learn that a round has read all of a sequence's tokens with the drafter."""

@@ -17,7 +17,8 @@ from rowsplit.scheduler.batcher import Batcher
 from rowsplit.scheduler.drafts.round_lengths import FIRST_LENGTH
 from rowsplit.scheduler.drafts.speculator import Speculator
 from rowsplit.scheduler.sequence import SequenceState
-from rowsplit.step import Lane, Outcome, Round, Runner, Span, Start
+from rowsplit.scheduler.step_times import StepTimes
+from rowsplit.step import Guesses, Lane, Outcome, Round, Runner, Span, Start
 
 _KEPT_STATES = 2
 """Slots for recurrent state that rounds leave to the prefix cache."""
@@ -30,8 +31,8 @@ class QueuedRound:
     sequences: Sequence[SequenceState]
     checked: int
     drafts: int
-    is_whole: bool
-    """Whether it checks all the drafts that the round before it made, and so shows what they cost."""
+    follows: bool
+    """Whether it goes on from the round before as planned, and so took the time between their answers."""
     logits: Future[NDArray[np.float32]]
     outcomes: Future[list[Outcome]]
 
@@ -39,8 +40,8 @@ class QueuedRound:
 class Rounds:
     """The run of rounds that is under way on one runner, if any is."""
 
-    def __init__(self, runner: Runner, batcher: Batcher, speculator: Speculator) -> None:
-        self._runner, self._limits = runner, runner.limits
+    def __init__(self, runner: Runner, batcher: Batcher, speculator: Speculator, times: StepTimes) -> None:
+        self._runner, self._limits, self._times = runner, runner.limits, times
         self._batcher, self._pool, self._speculator = batcher, batcher.pool, speculator
         self.queued: deque[QueuedRound] = deque()
         self._cursors: dict[SequenceState, int] = {}
@@ -66,14 +67,14 @@ class Rounds:
         """Call it only with no step in flight. If it gives None and `queued` is empty, the run is over."""
         self._batcher.begin_step()
         active = self._batcher.active
-        if self._drafts and active and all(each in self._cursors for each in active):
+        if self._may_go_on() and active and all(each in self._cursors for each in active):
             queued = self._queue(active)
             if queued is not None:
                 return queued
         if self.queued:
             return None
         self._end_run()
-        if self.suit(active) and all(each.backlog == 1 and each.generated_tokens for each in active):
+        if self._may_begin(active) and all(each.backlog == 1 and each.generated_tokens for each in active):
             queued = self._queue(active)
             if queued is not None:
                 return queued
@@ -90,10 +91,27 @@ class Rounds:
                 if round_.drafts:
                     self._speculator.drafter.caught_up(sequence)
         seconds, self._read_at = now - self._read_at, now
-        if not round_.is_whole:
+        self._times.count_step()
+        if not round_.follows:
             return None
-        self._speculator.round_lengths.add(len(round_.sequences), round_.checked, seconds)
+        self._record(round_, seconds)
         return seconds
+
+    def _may_begin(self, sequences: Sequence[SequenceState]) -> bool:
+        return self.suit(sequences)
+
+    def _may_go_on(self) -> bool:
+        return self._drafts > 0
+
+    def _counts(self, sequences: Sequence[SequenceState], unread: int) -> tuple[int, int]:
+        """How many drafts the next round should check, and how many it should make."""
+        return self._drafts, self.length(sequences)
+
+    def _guesses(self, sequence: SequenceState, count: int) -> Sequence[int]:
+        return ()
+
+    def _record(self, round_: QueuedRound, seconds: float) -> None:
+        self._speculator.round_lengths.add(len(round_.sequences), round_.checked, seconds)
 
     def _most_drafts(self, streams: int) -> int:
         limits = self._limits
@@ -108,7 +126,7 @@ class Rounds:
 
     def _queue(self, sequences: list[SequenceState]) -> QueuedRound | None:
         unread = sum(each.checked + 1 for each in self.queued)
-        wanted = self._drafts, self.length(sequences)
+        wanted = self._counts(sequences, unread)
         checked, drafts = self._clipped(sequences, unread, *wanted)
         if (unread and (checked, drafts) != wanted) or not (checked or drafts):
             return None
@@ -125,9 +143,10 @@ class Rounds:
             self._runner.copy_kv(list(copies))
             copies.clear()
         self._batcher.wait_for_tokens()
+        follows = checked == wanted[0] and lanes[0].start is None
         read_logits = any(each.reads_logits for each in sequences)
         futures = self._runner.run_round(Round(lanes, checked, drafts), read_logits=read_logits)
-        self.queued.append(QueuedRound(sequences, checked, drafts, 0 < checked == self._drafts, *futures))
+        self.queued.append(QueuedRound(sequences, checked, drafts, follows, *futures))
         self._drafts = drafts
         return self.queued[-1]
 
@@ -174,6 +193,7 @@ class Rounds:
             sequence.round_params(),
             table.planned,
             self._speculator.synthetic_accepts(checked),
+            Guesses(sequence.queued + 1, self._guesses(sequence, unread + checked)),
         )
 
     def _end_run(self) -> None:

@@ -29,6 +29,7 @@ class Speculator:
     def __init__(self, runner: Runner, times: StepTimes, synthetic_acceptance: float | None = None) -> None:
         """With `synthetic_acceptance`, for benchmarks, each drafted token is accepted by that chance."""
         self._limits, self._times, self._synthetic = runner.limits, times, synthetic_acceptance
+        self.is_synthetic = synthetic_acceptance is not None
         self._random = random.Random(0)
         self.round_lengths = RoundLengths()
         self.drafter: Drafter = HeadDrafter(runner) if runner.limits.head else NgramDrafter()
