@@ -36,6 +36,8 @@ class Link:
     bytes_per_second: float
     sends_halves: bool = False
     """Whether a prefill's addends, and values that are only multiplied by matrices, cross in 16 bits."""
+    is_shared: bool = False
+    """Whether all members use one link, as slices of a GPU do. Its rate is then an all-gather's."""
 
 
 @dataclass(frozen=True)
@@ -164,5 +166,8 @@ def _share_that_crosses(plan: Plan, transfer: Transfer, link: Link) -> float:
     """In a large step, where an allreduce is a reduce-scatter and an all-gather."""
     if transfer.collective is Collective.ALLREDUCE:
         in_halves = link.sends_halves and plan.request.mode is Mode.TENSOR
-        return min(1.0, 2 / len(transfer.pieces)) * (0.5 if in_halves else 1.0)
+        ranks = len(transfer.pieces)
+        # For each byte that it receives, a member sends more than in an all-gather, and that takes time too.
+        crowding = (3 * ranks - 2) / (2 * ranks) if link.is_shared else 1.0
+        return min(1.0, 2 / ranks) * crowding * (0.5 if in_halves else 1.0)
     return 0.5 if link.sends_halves and transfer.value not in plan.graph.read_whole else 1.0

@@ -90,7 +90,7 @@ class HardwareProfile:
             max(link.latency_seconds for link in links),
             min(link.bytes_per_second for link in links),
         )
-        return Link(latency, rate, sends_halves)
+        return Link(latency, rate, sends_halves, is_shared=len(devices) == 1 and devices[0].kind == "gpu")
 
     def between(self, one: str, other: str) -> Link | None:
         return next((link for ends, link in self.links if {one, other} <= ends), None)

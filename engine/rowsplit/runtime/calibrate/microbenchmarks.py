@@ -13,6 +13,7 @@ from rowsplit.lower.programs import Lowered, Lowering
 from rowsplit.ops.add import add
 from rowsplit.ops.common.builder import BODY, Builder, Vector, activation, matrix, vector
 from rowsplit.ops.common.step_metadata import PAGE_TOKENS, STEP, step_table, table_bytes
+from rowsplit.ops.glu import glu
 from rowsplit.ops.matmul import matmul
 from rowsplit.ops.rms_norm import rms_norm
 from rowsplit.options import Options
@@ -34,6 +35,8 @@ _WIDTH = {"cpu": 4096, "gpu": 8192}
 _STREAM_BYTES = {"cpu": 512 << 20, "gpu": 1 << 30}
 """For a whole device: more than its caches hold."""
 _TOKENS = {"cpu": 128, "gpu": 512}
+_ACTIVATION_BYTES = 24
+"""About what a probe's activations take, for each token and each column of its square matrices."""
 _CHAIN = 96
 _PIECES, _PIECE_BYTES = 8, 32 << 20
 _SLOW_BYTES_PER_SECOND = 3e8
@@ -79,10 +82,19 @@ class _DeviceProbe:
         self._width = _WIDTH[kind]
         while FORMATS[type_name].file_bytes(self._width**2) > max(stream_bytes // 4, 1 << 20):
             self._width //= 2
+        while self._width > 1024 and _ACTIVATION_BYTES * _TOKENS[kind] * self._width > spare / 5 / len(
+            sessions
+        ):
+            self._width //= 2
         self._matrix_bytes = FORMATS[type_name].file_bytes(self._width**2)
         self._small_bytes = FORMATS[type_name].file_bytes(256**2)
-        self._counts = {BODY: 2, _STREAM: max(stream_bytes // self._matrix_bytes, 1), _SMALL: _CHAIN}
-        plan = make_plan(self._graph(), PlanRequest(((0,),), (1.0,)))
+        # A GPU's layer is a little larger than a CPU's two matrices, and its stream makes room for that.
+        streamed = max(stream_bytes // self._matrix_bytes - (kind == "gpu"), 1)
+        self._counts = {BODY: 2, _STREAM: streamed, _SMALL: _CHAIN}
+        graph = self._graph()
+        multiplied = (node for node in graph.nodes if node.section == BODY and node.op == "matmul")
+        self._body_weights = sum(node.held[0].width for node in multiplied)
+        plan = make_plan(graph, PlanRequest(((0,),), (1.0,)))
         transport, limits = choose_transport(sessions[:1], "auto"), _limits(_TOKENS[kind])
         programs = [
             replace(_unloaded(Lowering(plan, [session.device], limits, transport).program(0)), rank=rank)
@@ -135,9 +147,9 @@ class _DeviceProbe:
             return DeviceSpeed(self._small_bytes / small, 2 * 256**2 / small, small)
         large = _seconds(self.deployment, _STREAM, 1) / counts[_STREAM]
         rate = (self._matrix_bytes - self._small_bytes) / max(large - small, large / 2)
-        wide = _seconds(self.deployment, BODY, tokens) / counts[BODY]
+        wide = _seconds(self.deployment, BODY, tokens)
         overhead = max(small - self._small_bytes / rate, small / 4)
-        return DeviceSpeed(rate, 2 * self._width**2 * tokens / wide, overhead)
+        return DeviceSpeed(rate, 2 * self._body_weights * tokens / wide, overhead)
 
     def _reserve_bytes(self) -> int:
         device, reports = self._device, self.deployment.loaded.result()
@@ -157,6 +169,9 @@ class _DeviceProbe:
     def _graph(self) -> Graph:
         builder, outputs = Builder(), []
         for builder.section, count in self._counts.items():
+            if builder.section == BODY and self._device.kind == "gpu":
+                outputs.append(self._layer(builder))
+                continue
             axis = Axis("embed", 256 if builder.section == _SMALL else self._width)
             outputs.append(self._chain(builder, activation(builder.name("input"), (axis,)), count))
         return builder.graph(0, tuple(outputs))
@@ -164,10 +179,23 @@ class _DeviceProbe:
     def _chain(self, builder: Builder, x: Value, count: int) -> Value:
         """So many norms and square matrices, each of which takes the result of the one before."""
         for _ in range(count):
-            size = FORMATS[self._type_name].file_bytes(x.width**2)
-            tensor = TensorInfo(builder.name("matrix"), self._type_name, (x.width,) * 2, Path(), 0, size)
-            x = matmul(builder, _normed(builder, x), matrix(tensor, x.axes, x.axes))
+            x = self._product(builder, _normed(builder, x), x.width)
         return x
+
+    def _layer(self, builder: Builder) -> Value:
+        """The matmuls of a Llama layer. On large square matrices a GPU reaches half as much again."""
+        width = self._width // 2
+        x = activation(builder.name("input"), (Axis("embed", width),))
+        # Attention's projections are nearly square, and the feed-forward block is 3.5 times as wide.
+        x = add(builder, x, self._product(builder, self._chain(builder, x, 1), width), "attended")
+        normed = _normed(builder, x)
+        gate, up = (self._product(builder, normed, 7 * width // 2) for _ in range(2))
+        return add(builder, x, self._product(builder, glu(builder, gate, up), width), "residual")
+
+    def _product(self, builder: Builder, x: Value, rows: int) -> Value:
+        size = FORMATS[self._type_name].file_bytes(rows * x.width)
+        tensor = TensorInfo(builder.name("matrix"), self._type_name, (rows, x.width), Path(), 0, size)
+        return matmul(builder, x, matrix(tensor, (Axis("embed", rows),), x.axes))
 
 
 def measure_link(sessions: Sequence[SessionSpec], options: Options, kernel_seconds: float) -> Link:
