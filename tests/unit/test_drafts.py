@@ -380,3 +380,12 @@ def test_ngrams_on_a_fast_device_cost_nothing_unless_they_pay_and_long_copies_ar
     device.clock.runner.logits = repetitive(chance)
     assert device.tokens_per_second(900, prompt=range(9)) * 0.00173 > least_gain
     assert (device.idle_seconds.count(0) > 40) == (chance == 1)
+
+
+@pytest.mark.parametrize("chance", [0, 0.75, 1])
+def test_rounds_accept_by_the_synthetic_chance_with_little_luck(chance):
+    runner = perfectly_drafted("layer, rounds")
+    with closing(Scheduler(runner, synthetic_acceptance=chance)) as scheduler:
+        end = Client(scheduler, Request([1], GREEDY, 200)).end
+    expected = (chance + chance**2 + chance**3) / 3
+    assert end.accepted_tokens / end.drafted_tokens == pytest.approx(expected, rel=0.03)

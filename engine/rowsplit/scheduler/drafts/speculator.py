@@ -21,6 +21,7 @@ from rowsplit.step import Runner
 
 _LEAST_CHANCE = 0.05
 _QUICK_PASS_SECONDS = 0.003
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 class Speculator:
@@ -30,7 +31,7 @@ class Speculator:
         """With `synthetic_acceptance`, for benchmarks, each drafted token is accepted by that chance."""
         self._limits, self._times, self._synthetic = runner.limits, times, synthetic_acceptance
         self.is_synthetic = synthetic_acceptance is not None
-        self._random = random.Random(0)
+        self._random, self._draw = random.Random(0), 0.0
         self.round_lengths = RoundLengths()
         self.drafter: Drafter = HeadDrafter(runner) if runner.limits.head else NgramDrafter()
         if runner.draft is not None:
@@ -116,7 +117,9 @@ class Speculator:
         """How many of so many drafts a round is to accept; None leaves that to the model."""
         if self._synthetic is None:
             return None
-        return next((right for right in range(drafts) if self._random.random() >= self._synthetic), drafts)
+        # Draws that are spread evenly, so that the speed of a short run is not a matter of luck.
+        self._draw = (self._draw + _GOLDEN_RATIO) % 1 if drafts else self._draw
+        return sum(self._draw < self._synthetic**count for count in range(1, drafts + 1))
 
     def _is_quick(self, streams: int) -> bool:
         return (self._times.draft.near(streams) or 0.0) < _QUICK_PASS_SECONDS
