@@ -1,25 +1,36 @@
 """Adds to the Programs the small kernels that lead from one pass of a round of drafts to the next.
 
-Each is a section of its own: a kernel may read the step's tables before the one ahead of it in a batch has
-ended, so none may follow these in one.
+A kernel may read the step's tables before the one ahead of it in a batch has ended, so each of these must be
+the last of its batch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from rowsplit.device import Device
 from rowsplit.lower.draft import DRAFT
+from rowsplit.ops.common.builder import BODY, HEAD, MTP_BODY, MTP_HEAD, SAMPLE
 from rowsplit.ops.common.launch_context import kernel, pitch
 from rowsplit.ops.common.round_table import CURSORS, ROUND
 from rowsplit.ops.common.step_metadata import SAMPLING, STEP
-from rowsplit.program import Launch, Program
+from rowsplit.program import Launch, Program, ProgramStep
 from rowsplit.step import Limits
 from rowsplit_partition.plan import Plan
 
 BEGIN, ACCEPT, EXTEND = "begin_round", "accept_drafts", "extend_drafts"
 """Each is named after its kernel."""
+WHOLE_CHECK, REST_OF_DRAFT, WHOLE_DRAFT = "whole check", "rest of a draft", "whole draft"
+"""Sections that join others, since a GPU idles between two batches. Only a lone session has them."""
 NGRAM_KINDS = ("gpu",)
 """The devices that check n-grams in rounds. Beside a CPU's steps, the host's turn is too short to matter."""
+
+
+Buckets = Mapping[int, tuple[ProgramStep, ...]]
+
+
+def drafter_sections(*, has_head: bool) -> tuple[str, str, str]:
+    """The body, the head and the sampling of a drafter's pass."""
+    return (MTP_BODY, MTP_HEAD, SAMPLE) if has_head else (DRAFT + BODY, DRAFT + HEAD, DRAFT + SAMPLE)
 
 
 def has_ngram_rounds(devices: Sequence[Device], limits: Limits) -> bool:
@@ -53,7 +64,32 @@ def with_rounds(
         for name in (BEGIN, ACCEPT) if guesses else (BEGIN, ACCEPT, EXTEND):
             files = "common/step_metadata.cl", "common/round_table.cl"
             chosen = kernel(name, *files, group_size=group_size, resident=1, local_bytes=0, **defines)
-            sections[name] = {lanes: (Launch(chosen, (-(-lanes // group_size), 1, 1), arguments, name),)}
+            sections[name] = {
+                limits.step_outputs: (Launch(chosen, (-(-lanes // group_size), 1, 1), arguments, name),)
+            }
+        if len(programs) == 1 and not program.host_bytes:
+            sections |= _joined(sections, () if guesses else drafter_sections(has_head=not drafter))
         return replace(program, sections=sections, buffer_of={**program.buffer_of, ROUND: ROUND})
 
     return list(map(extended, programs, devices))
+
+
+def _joined(sections: Mapping[str, Buckets], drafter: Sequence[str]) -> dict[str, Buckets]:
+    """Each has its parts' buckets, up to the most rows that are sampled."""
+
+    def joined(*names: str) -> Buckets:
+        most = max(sections[SAMPLE])
+        return {
+            rows: tuple(step for name in names for step in _bucket(sections[name], rows))
+            for rows in sorted({min(rows, most) for name in names[:-1] for rows in sections[name]})
+        }
+
+    found = {WHOLE_CHECK: joined(BODY, HEAD, SAMPLE, ACCEPT)}
+    if drafter:
+        found |= {REST_OF_DRAFT: joined(*drafter[1:], EXTEND), WHOLE_DRAFT: joined(*drafter, EXTEND)}
+    return found
+
+
+def _bucket(buckets: Buckets, rows: int) -> tuple[ProgramStep, ...]:
+    """A section's last bucket may be larger than any step, so another's last one can be under `rows`."""
+    return buckets[min((most for most in buckets if most >= rows), default=max(buckets))]

@@ -42,7 +42,7 @@ from rowsplit.runtime.deployment import Deployment
 from rowsplit.runtime.draft_runner import DraftRunner
 from rowsplit.runtime.inventory import Inventory
 from rowsplit.runtime.model_files import ModelFiles
-from rowsplit.runtime.round_runner import submit_round
+from rowsplit.runtime.round_runner import RoundRunner
 from rowsplit.runtime.supervisor import Answers, Supervisor
 from rowsplit.runtime.trace import Trace
 from rowsplit.step import KvCopy, Limits, Outcome, Round, SampleParams, Span
@@ -186,14 +186,11 @@ class ModelRunner:
     def run_round(
         self, round_: Round, *, read_logits: bool = False
     ) -> tuple[Future[NDArray[np.float32]], Future[list[Outcome]]]:
-        logits, outcomes = submit_round(
-            self.deployment,
+        logits, outcomes = self._rounds.submit(
             round_,
-            self.execution_plan.plan.lead,
             self._flops([lane.span for lane in round_.lanes]),
             self._read(self._logits, read_logits * len(round_.lanes) * (round_.checked + 1)),
             lambda answers: self._rows(answers, self._logits),
-            has_head=self.limits.head is not None,
         )
         return logits or self._no_logits, outcomes
 
@@ -245,6 +242,11 @@ class ModelRunner:
         self.deployment.supervisor.close()
         if self._trace is not None:
             self._trace.close()
+
+    @cached_property
+    def _rounds(self) -> RoundRunner:
+        lead = self.execution_plan.lowered.programs[self.execution_plan.plan.lead]
+        return RoundRunner(self.deployment, lead, has_head=self.limits.head is not None)
 
     @property
     def _is_tracing(self) -> bool:

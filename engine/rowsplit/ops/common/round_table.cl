@@ -22,10 +22,9 @@ typedef struct {
   int accepted, state;
 } lane;
 
-// Where a sequence stands. `token` is its latest, at `position`, and has no KV yet. `made` drafts are in `drafts`,
-// and one more is on its way to `row` of the sampled tokens.
+// Where a sequence stands. `token` is its latest, at `position`, and has no KV yet. `made` drafts follow it.
 typedef struct {
-  int position, token, source, row, made, pages_at, draft_pages_at, settings[4], drafts[MOST_DRAFTS];
+  int position, token, source, made, pages_at, draft_pages_at, settings[4], drafts[MOST_DRAFTS];
 } cursor;
 
 INLINE int checked_drafts(__global const int *table) { return table[0]; }
@@ -61,15 +60,14 @@ INLINE void number_fences(__global int *step, __global int *sampling, const uint
 
 // All of a drafter's pass but its tokens. Each lane has `count` of them, and drafts from number `output` unless
 // that is negative.
-INLINE void lay_out_pass(__global int *step, __global int *sampling, __global const lane *own, __global cursor *at, const int index,
-                         const int lanes, const int count, const int output, const int source) {
+INLINE void lay_out_pass(__global int *step, __global int *sampling, __global const lane *own, __global const cursor *at,
+                         const int index, const int lanes, const int count, const int output, const int source) {
   const int tokens = lanes * count, outputs = output < 0 ? 0 : lanes, pages_at = at->draft_pages_at;
   if (index == 0) step[0] = tokens, step[OUTPUT_COUNT] = sampling[OUTPUT_COUNT] = outputs;
   for (int token = 0; token < count; token++) step[HEADER_WORDS + 2 * tokens + index * count + token] = pages_at;
   if (outputs) step[HEADER_WORDS + 3 * tokens + index] = index * count + output;
   step[HEADER_WORDS + 3 * tokens + outputs + index] = pages_at;
   step[pages_at - 7] = index * count, step[pages_at - 6] = count, step[pages_at - 5] = source, step[pages_at - 3] = 0;
-  at->row = index;
 #if SAMPLES
   // A draft has the noise that its check will have, and no edits or mask.
   __global int *draw = sampling + HEADER_WORDS + index * SAMPLING_WORDS;
@@ -88,7 +86,6 @@ KERNEL begin_round(ROUND_ARGUMENTS) {
   __global const lane *own = lane_at(table, index);
   __global cursor *at = (__global cursor *)cursors + own->cursor;
   if (own->position >= 0) at->position = own->position, at->token = own->token, at->source = own->source;
-  else if (!GUESSES) at->drafts[at->made] = as_id(sampled[at->row * sampled_pitch], vocab);
   for (int draft = 0; GUESSES && draft < checked; draft++) at->drafts[draft] = table[own->guesses_at + at->position + 1 + draft];
   const int position = at->position, pages_at = step[HEADER_WORDS + 2 * lanes * count + first];
   at->pages_at = pages_at, at->draft_pages_at = HEAD ? pages_at : draft_step[HEADER_WORDS + 4 * lanes + 2 * index];
@@ -139,7 +136,7 @@ KERNEL accept_drafts(ROUND_ARGUMENTS) {
   }
 }
 
-// After a pass of the drafter: keeps its draft, and lays out the pass that reads it.
+// After a pass of the drafter: keeps its draft, and lays out the pass that would read it.
 KERNEL extend_drafts(ROUND_ARGUMENTS) {
   const int index = group_id(0) * GROUP_SIZE + local_id();
   await_previous();

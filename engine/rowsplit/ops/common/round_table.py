@@ -18,7 +18,7 @@ LANE_WORDS = 12
 _ACCEPTED, _STATE = 10, 11
 _LANE = struct.Struct("<7iQi8x")
 _GOES_ON = -1, 0, NO_STATE
-CURSOR_WORDS = 11
+CURSOR_WORDS = 10
 """Of a cursor, before its drafts."""
 
 

@@ -58,7 +58,6 @@ KERNEL delta_rule(DELTA_ARGUMENTS) {
     group_barrier();
 
     for (int token = 0; token < count; token++) {
-      const int snapshot = snapshot_after(s, first + token + 1);
       float known[4] = {0.0f}, answer[4] = {0.0f};
       UNROLLED for (int i = 0; i < OWN_FOURS; i++) add_products(known, own[i], keys[token][i * PARTS + part]);
       const float decay = decays[token], change = (values[token][column] - decay * column_sum(known)) * moves[token];
@@ -70,8 +69,10 @@ KERNEL delta_rule(DELTA_ARGUMENTS) {
       }
       const float result = column_sum(answer) * scale;
       if (part == 0) out[(size_t)(first + token) * pitch + column] = result;
-      if (snapshot >= 0) {
-        UNROLLED for (int i = 0; i < OWN_FOURS; i++) KEPT(snapshot, i) = own[i];
+      const int snapshot = first + token + 1 - s.snapshot_tokens;
+      if ((uint)snapshot < (uint)s.snapshots) {
+        const int slot = snapshot_slot(s, snapshot);
+        UNROLLED for (int i = 0; i < OWN_FOURS; i++) KEPT(slot, i) = own[i];
       }
     }
   }

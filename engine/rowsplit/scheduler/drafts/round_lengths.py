@@ -16,6 +16,8 @@ LEAST_GAIN = 1.05
 _CHANGE_GAIN = 1.02
 """Another length must promise this much over the present one, so that noise does not move the choice."""
 _LEAST_SAMPLES, _SAMPLES = 4, 16
+_STALL = 2
+"""A round that takes so many times the usual has stalled."""
 _FIRST_DRAFT_COST = 0.1
 """Until a round has been measured, each draft is taken to add this part of a plain step."""
 _HOPE = 0.75
@@ -42,8 +44,11 @@ class RoundLengths:
         length.samples.append(seconds)
         length.measured_at = self._choices
         if (count := len(length.samples)) >= _LEAST_SAMPLES:
-            # An answer that comes late makes one time long and the next short. The middle half has neither.
-            length.seconds = max(fmean(sorted(length.samples)[count // 4 : -(count // 4)]), 1e-9)
+            # An answer that comes late makes one time long and the next short, which cancels in the mean.
+            # A stall does not, and then only the middle half counts.
+            ordered = sorted(length.samples)
+            middle = fmean(ordered[count // 4 : -(count // 4)])
+            length.seconds = max(middle if ordered[-1] > _STALL * middle else fmean(ordered), 1e-9)
 
     def best(self, streams: int, chance: float, most: int, plain_seconds: float, present: int) -> int:
         """The drafts, up to `most`, that give the most tokens a second. `present` is the latest choice."""
