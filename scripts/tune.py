@@ -3,7 +3,7 @@
     tune.py MODEL --rows 1 "" "in_flight_kib=64,rounds=2"
     tune.py MODEL --rows 512 --kernels "tokens=128,step=64"
 
-A tuning sets fields of GemvTuning (for one row), or of Int8Tuning, Sm90Tuning or Sm80Tuning (for more).
+A tuning sets fields of GemvTuning (for one row), RingTuning (up to 8), Int8Tuning, Sm90Tuning or Sm80Tuning.
 The time per layer is that of replayed batches; the times per kernel come from a profile, in which kernels do
 not overlap.
 """
@@ -23,7 +23,7 @@ from rowsplit.harness.cases import variants
 from rowsplit.models.registry import build_model
 from rowsplit.ops.common.builder import BODY
 from rowsplit.ops.common.step_metadata import PAGE_TOKENS, STEP, step_table
-from rowsplit.ops.matmul import gemm_int8, gemv
+from rowsplit.ops.matmul import gemm_int8, gemm_ring, gemv
 from rowsplit.ops.matmul.gemm_mma import sm80, sm90
 from rowsplit.options import Options
 from rowsplit.planning.planner import plan_fixed
@@ -71,7 +71,7 @@ def lowered_with(tuning):
         return replace(found, **{name: value for name, value in fields.items() if hasattr(found, name)})
 
     with ExitStack() as patches:
-        for module in [gemv] if args.rows == 1 else [gemm_int8, sm80, sm90]:
+        for module in [gemv, gemm_ring] if args.rows == 1 else [gemm_ring, gemm_int8, sm80, sm90]:
             patches.enter_context(patch.object(module, "tuning_for", partial(tuned, module.tuning_for)))
         lowered = plan_fixed(model, options, topology).lowered
 

@@ -298,7 +298,7 @@ class Queue:
             function = call(cu.cuModuleGetFunction, self.module(key[0]), kernel.entry.encode())
             self._functions[key] = function
         attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        if kernel.large_local_bytes > 32 << 10:
+        if kernel.large_local_bytes > 8 << 10:
             call(cu.cuFuncSetAttribute, self._functions[key], attribute, kernel.large_local_bytes)
         return self._functions[key]
 

@@ -15,7 +15,7 @@ typedef unsigned long long ulong;
 #define INLINE static __device__ __forceinline__
 #define LOCAL_ARRAY __shared__
 #define LARGE_LOCAL(name) extern __shared__ __align__(1024) uchar name[]
-#define local_id() ((int)threadIdx.x)
+#define local_id() ((int)(threadIdx.x & 1023u))  // The mask shows the compiler that it is not negative.
 #define group_id(axis) ((int)((axis) == 0 ? blockIdx.x : (axis) == 1 ? blockIdx.y : blockIdx.z))
 #define group_count(axis) ((int)((axis) == 0 ? gridDim.x : (axis) == 1 ? gridDim.y : gridDim.z))
 #if HELPERS

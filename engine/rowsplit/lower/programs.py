@@ -21,6 +21,7 @@ from rowsplit.ops.common.launch_context import Allocations, LaunchContext, pitch
 from rowsplit.ops.common.round_table import round_bytes
 from rowsplit.ops.common.step_metadata import SAMPLING, STEP, table_bytes
 from rowsplit.ops.matmul.common.prefetch import with_prefetch
+from rowsplit.ops.matmul.common.repeated_packing import without_repeated_packing
 from rowsplit.ops.registry import OPS
 from rowsplit.program import (
     FENCES,
@@ -269,4 +270,4 @@ class Lowering:
                 run += offloaded.steps(step)
             else:
                 run += self.launches(ctx, step)
-        return with_prefetch(ctx, offloaded.finished(run) if offloaded else run)
+        return with_prefetch(ctx, without_repeated_packing(offloaded.finished(run) if offloaded else run))

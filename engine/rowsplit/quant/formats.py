@@ -68,6 +68,7 @@ class Format:
         return 2 if self.name == "F16" and device_unit_bytes == 4 else device_unit_bytes
 
 
+_GRID_WORDS = {"IQ3_S": 512, "IQ3_XXS": 256, "IQ2_S": 1024, "IQ2_XS": 512, "IQ2_XXS": 256, "IQ1_S": 2048}
 _IQ3_S_ORDER = ((2, 66), (74, 106), (66, 74), (106, 110), (0, 2))
 
 
@@ -130,13 +131,25 @@ def decoder_defines(formats: Iterable[Format], device_unit_bytes: int) -> dict[s
         defines[entry.name] = f"{int.from_bytes(packed, 'little'):#x}L"
         if entry.table:
             defines[f"{entry.name}_TABLE"] = _table_words(entry)
+        if entry.name.startswith("IQ2"):
+            defines[f"{entry.name}_IN_ORDER"] = _words_in_order(entry)
     for macro, quantized in (("QUANTIZED_FORMATS(X)", True), ("FLOAT_FORMATS(X)", False)):
         defines[macro] = " ".join(f"X({e.name}, {e.name.lower()})" for e in used if e.quantized == quantized)
     return defines
 
 
-@cache
-def _table_words(entry: Format) -> str:
+def local_grids(formats: Iterable[Format], room_bytes: int) -> tuple[dict[str, Any], int]:
+    """The defines with which a CUDA kernel keeps the formats' grids in local memory, and their bytes."""
+    names = sorted({entry.name for entry in formats if entry.table in _GRID_WORDS})
+    size_bytes = sum(4 * _GRID_WORDS[FORMATS[name].table] for name in names)
+    if not 0 < size_bytes <= room_bytes:
+        return {}, 0
+    copies = 32 if 32 * size_bytes <= room_bytes else 1
+    listed = " ".join(f"X({name.lower()})" for name in names)
+    return {"GRID_COPIES": copies, "GRID_FORMATS(X)": listed}, copies * size_bytes
+
+
+def _table_codes(entry: Format) -> NDArray[np.uint8]:
     """The table as codes, four to a word. A factor that all values share is left to the decoder's scale.
 
     A grid with eight weights to an entry has only three values, and takes a word for each entry: the low
@@ -152,7 +165,22 @@ def _table_words(entry: Format) -> str:
         codes = ranks[:, 0] | ranks[:, 1] << 4
     else:
         codes = values // np.gcd.reduce(values) + entry.zero
-    return ", ".join(f"{word:#x}u" for word in codes.astype(np.uint8).reshape(-1).view("<u4"))
+    return np.asarray(codes, np.uint8).reshape(-1, 4)
+
+
+@cache
+def _table_words(entry: Format) -> str:
+    return ", ".join(f"{word:#x}u" for word in _table_codes(entry).view("<u4")[:, 0])
+
+
+@cache
+def _words_in_order(entry: Format) -> str:
+    """An IQ2 grid with weight n in nibble n. Where the eighth sign is implied, bit 30 evens the set bits."""
+    codes = _table_codes(entry).astype(np.uint32)
+    words = (np.hstack([codes & 15, codes >> 4]) << np.arange(0, 32, 4)).sum(axis=1)
+    if entry.name != "IQ2_S":
+        words |= (np.bitwise_count(words) & 1).astype(words.dtype) << 30
+    return ", ".join(f"{word:#x}u" for word in words)
 
 
 def dequantize(rows: NDArray[np.uint8], type_name: str) -> NDArray[np.float32]:

@@ -1,7 +1,7 @@
 """Which attention kernel a device gets, and its work-groups."""
 
 from collections.abc import Callable
-from math import e, log2
+from math import e, log2, prod
 
 from rowsplit.ops.common.launch_context import LANES, SCALAR, TENSOR_CORE, LaunchContext, kernel, pitch
 from rowsplit.ops.common.named_inputs import by_name
@@ -18,13 +18,15 @@ ONE_TOKEN_GROUPS, BATCH_GROUPS = 128, 1024
 A batch gets more groups than can run at once, since its contexts differ in length."""
 LEAST_SPLIT_TOKENS = 256
 FEW_ROWS = 32
+ONE_WAVE_ROWS = 8
+"""Up to so many tokens share about ONE_TOKEN_GROUPS work-groups, by the lengths of their contexts."""
 SLICE_DIMS = 128
 """On tensor cores, a warp sums so many dimensions of a large head."""
 RUN_KEYS = 64
 LATENT_ROWS, LATENT_RUN_KEYS, MOST_LATENT_SPLITS = 32, 32, 64
 """A group's rows and run of keys over a latent cache. A few tokens' contexts are cut into whole runs."""
 AHEAD_RUNS = 2
-"""How far ahead a lone token's warps bring keys to the L2 cache. Many tokens have enough loads in flight."""
+"""How far ahead a few tokens' warps bring keys to the L2 cache. Many tokens have enough loads in flight."""
 SEGMENT_KEYS, SPLIT_SEGMENT_ROWS, MOST_SEGMENT_SPLITS = 256, 16, 32
 """For --deterministic (see segments.cl). Steps of up to so many rows share the segments among work-groups."""
 WIDENING_ROWS = 256
@@ -245,29 +247,34 @@ def _mma_latent(ctx: LaunchContext, task: Task, queries: str) -> list[Launch]:
 
 def _mma_decode(ctx: LaunchContext, task: Task, queries: str, rope: Task | None = None) -> list[Launch]:
     cache, fan_out = task.node.inputs[1], task.node.attributes["fan_out"]
-    (head_dim, out_dim), group_size = _sizes(task), 256 if ctx.rows == 1 else 128
+    (head_dim, out_dim), group_size = _sizes(task), 256 if ctx.rows <= ONE_WAVE_ROWS else 128
     value_dim = -(-out_dim // 32) * 32 if out_dim % SLICE_DIMS else SLICE_DIMS
     # Local memory holds each warp's sums, and for one token the heads that rope is to quantize.
     crowded = value_dim > SLICE_DIMS or (head_dim > 256 and ctx.rows == 1 and is_quantized(cache))
     heads = min(fan_out, 4 if crowded else 8)
     batches = -(-fan_out // heads) * -(-out_dim // value_dim)
     most = -(-_most_keys(ctx, task) // LEAST_SPLIT_TOKENS)
-    wanted = ONE_TOKEN_GROUPS if ctx.rows == 1 else BATCH_GROUPS
-    splits = max(1, min(32, most, wanted // (cache.axes[0].size * batches * ctx.rows)))
-    groups = (len(task.part(cache, ctx.rank)) * batches, ctx.rows, splits)
+    head_groups, shares = cache.axes[0].size * batches, 1 < ctx.rows <= ONE_WAVE_ROWS
+    wanted = ONE_TOKEN_GROUPS if ctx.rows <= ONE_WAVE_ROWS else BATCH_GROUPS
+    splits = max(1, min(32, most, wanted // (head_groups * ctx.rows)))
+    own_groups = len(task.part(cache, ctx.rank)) * batches
+    groups = (own_groups, ctx.rows, splits)
+    if shares:
+        groups = own_groups, 1, max(ctx.rows, min(64, most * ctx.rows, wanted // head_groups))
     chosen = kernel(
         "attend",
         *(*_TENSOR_CORE, *[*ROPE_FILES, "rope/rotate.cl"] * (rope is not None), "attention/mma_decode.cl"),
         group_size=group_size,
-        resident=4 if ctx.rows > 1 and head_dim <= SLICE_DIMS else 1,
+        resident=4 if ctx.rows > ONE_WAVE_ROWS and head_dim <= SLICE_DIMS else 1,
         **_defines(ctx, task),
         **{"VALUE_DIM": value_dim, "HEADS": heads, "LEAST_SPLIT": LEAST_SPLIT_TOKENS},
-        AHEAD_RUNS=AHEAD_RUNS if ctx.rows == 1 else 0,
+        AHEAD_RUNS=AHEAD_RUNS if ctx.rows <= ONE_WAVE_ROWS else 0,
+        SHARING_TOKENS=ctx.rows * shares,
         **{"HEAD_ITEMS": head_items(head_dim, group_size), "GROUP_HEADS": heads + 2},
         **(temperature_defines(rope) if rope else {}),
         ROTATES=int(rope is not None),
     )
-    partial_bytes = groups[0] * splits * ctx.rows * heads * (value_dim + 4) * 4 if splits > 1 else 4
+    partial_bytes = prod(groups) * heads * (value_dim + 4) * 4 if groups[2] > 1 else 4
     arguments: list[Argument] = [*_arguments(ctx, task, queries), ctx.scratch("partials", partial_bytes)]
     arguments.append(ctx.scratch("counters", 4 * groups[0] * ctx.rows, "counter"))
     if rope is not None:

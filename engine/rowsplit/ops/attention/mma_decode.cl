@@ -1,9 +1,9 @@
 // Flash attention for decode steps on NVIDIA's tensor cores, from sm_80.
 //
-// Group (slice of a batch of HEADS query heads, token, split) has a part of the context (split-KV), whose size
-// depends on its length alone, and the last group merges them. Warps take runs of 16 keys in turn, straight from
-// the cache: the order of dimensions within a product is free, so each lane loads whole 16-byte pieces.
-// Keys and dimensions are the rows of the multiplies, and the heads are their 8 columns.
+// Group (slice of a batch of HEADS query heads, token, split) has a part of the context (split-KV), and the last group
+// merges them. Warps take runs of 16 keys in turn, straight from the cache: the order of dimensions within a product
+// is free, so each lane loads whole 16-byte pieces. Keys and dimensions are the rows of the multiplies, and the heads are
+// their 8 columns.
 //
 // The sums of a large head do not fit a warp's registers, so a group makes a slice of VALUE_DIM of them, and
 // scores the keys for itself. A head is padded to KEY_DIM with zeros in its query.
@@ -139,6 +139,34 @@ INLINE void store_result(__global float *out, __global const float *sinks, const
   if (four < 8) store_log_total(out + head * OUT_HEAD, scales.x, scales.y, four, 8);
 }
 
+// A work-group's token, and its number among the `splits` groups of that token.
+typedef struct {
+  int token, own_split, splits;
+} share;
+
+// With SHARING_TOKENS, the bucket's size, the groups along axis 2 are dealt out: one to each token of the step, and the
+// rest by the lengths of their contexts. A group that is left over gets no token.
+INLINE share own_share(__global const int *step) {
+  share own = {group_id(1), group_id(2), group_count(2)};
+#if SHARING_TOKENS
+  const int tokens = token_count(step);
+  int runs[SHARING_TOKENS], all_runs = 0;
+  UNROLLED for (int token = 0; token < SHARING_TOKENS; token++) {
+    const int position = token < tokens ? position_of(step, token) : 0;
+    all_runs += runs[token] = token < tokens ? (position - LOWEST_KEY(position)) / LEAST_SPLIT + 1 : 0;
+  }
+  const float each = (group_count(2) - tokens + 0.25f) / all_runs;
+  int first = 0;
+  own.token = tokens;
+  UNROLLED for (int token = 0; token < SHARING_TOKENS; token++) {
+    const int splits = 1 + (int)(runs[token] * each);
+    if (token < tokens && group_id(2) >= first && group_id(2) < first + splits) own.token = token, own.own_split = group_id(2) - first, own.splits = splits;
+    first += splits;
+  }
+#endif
+  return own;
+}
+
 #if ROTATES
 KERNEL attend(ATTENTION_ARGUMENTS, __global float4 *partials, __global uint *counters, ROTATION_ARGUMENTS, int first_kv_head) {
   LOCAL_ARRAY float rotation[ROTATION_FLOATS];
@@ -147,19 +175,20 @@ KERNEL attend(ATTENTION_ARGUMENTS, __global float4 *partials, __global uint *cou
 #endif
   LOCAL_ARRAY float4 partial[WARPS][HEADS * PARTIAL_FOURS];
   LOCAL_ARRAY float scratch[1];
-  const int token = group_id(1), batches = CEIL_DIV(fan_out, HEADS), skipped = group_id(0) / SLICES % batches * HEADS;
-  const int slice = group_id(0) % SLICES, kv_head = group_id(0) / SLICES / batches, own_split = group_id(2);
+  launch_next();
+  const share own = own_share(step);
+  const int token = own.token, batches = CEIL_DIV(fan_out, HEADS), skipped = group_id(0) / SLICES % batches * HEADS;
+  const int slice = group_id(0) % SLICES, kv_head = group_id(0) / SLICES / batches, own_split = own.own_split;
   SERVED_HEADS(kv_head);
   const int count = LEAST(HEADS, served - skipped), warp = local_id() / 32, own_head = local_id() % 32 / 4;
-  launch_next();
   const bool is_present = token < token_count(step);
   key_range keys = {step, 0, 0, selected};
   if (is_present) keys = keys_seen(step, selected, token, token);
   const int length = keys.end, lowest = keys.lowest, begin = lowest & -16;
-  const int split = MOST(LEAST_SPLIT, CEIL_DIV(length - begin, 16 * WARPS * group_count(2)) * 16 * WARPS);
+  const int split = MOST(LEAST_SPLIT, CEIL_DIV(length - begin, 16 * WARPS * own.splits) * 16 * WARPS);
   const int used = MOST(CEIL_DIV(length - begin, split), SCATTERED && is_present);
   if (count <= 0 || own_split >= used) {
-    if (group_id(0) + own_split + token == 0) await_previous();
+    if (group_id(0) + group_id(1) + group_id(2) == 0) await_previous();
     return;
   }
   __global const int *table = keys.table;
@@ -170,11 +199,13 @@ KERNEL attend(ATTENTION_ARGUMENTS, __global float4 *partials, __global uint *cou
   run r;
   // Earlier tokens' keys need not wait for the kernel before this one. Where that may write some, they are
   // only brought to the second-level cache, which stays coherent.
-  if (ROTATES && first < end) load_run(&r, cache, keys, page, first, slice);
-  UNROLLED for (int runs = ROTATES; runs < EARLY_RUNS; runs++) prefetch_run(cache, table, first + runs * 16 * WARPS, end);
 #if ROTATES
   __global ushort *last_page = (__global ushort *)cache + (size_t)table[(length - 1) / PAGE_TOKENS] * PAGE_F16S;
   prepare_angles(rotation, length - 1, ROTATION);
+  if (first < end) load_run(&r, cache, keys, page, first, slice);
+#endif
+  UNROLLED for (int runs = ROTATES; runs < EARLY_RUNS; runs++) prefetch_run(cache, table, first + runs * 16 * WARPS, end);
+#if ROTATES
   await_previous();
   raw_q += at, k += (first_kv_head + kv_head) * HEAD_DIM, v += (first_kv_head + kv_head) * HEAD_DIM;
   rotate_heads(rotation, (__global float *)q + at, last_page, (length - 1) % PAGE_TOKENS, 0, count, 1, 0, count + (end == length ? 2 : 0), ROTATION);
@@ -194,7 +225,8 @@ KERNEL attend(ATTENTION_ARGUMENTS, __global float4 *partials, __global uint *cou
   group_barrier();
 
   const int place = token * group_count(0) + group_id(0);
-  out += OUT_AT(at), sinks += served_first + skipped, partials += (size_t)place * group_count(2) * HEADS * PARTIAL_FOURS;
+  out += OUT_AT(at), sinks += served_first + skipped;
+  partials += ((size_t)(group_id(1) * group_count(0) + group_id(0)) * group_count(2) + group_id(2) - own_split) * HEADS * PARTIAL_FOURS;
   for (int item = local_id(); item < count * FOURS; item += GROUP_SIZE) {
     const int head = item / FOURS, four = item % FOURS;
     float4 sums = make_float4(0.0f, 0.0f, 0.0f, 0.0f), scales = make_float4(NO_SCORE, 0.0f, 0.0f, 0.0f), more[WARPS], more_scales[WARPS];

@@ -176,6 +176,12 @@ KERNEL attend(ATTENTION_ARGUMENTS, int tiles SEGMENT_ARGUMENTS) {
     begin += group_id(2) * split, keys.end = LEAST(keys.end, begin + split);
     out += (size_t)group_id(2) * (OUT_PITCH / group_count(2));
   }
+  // A lone token waits for little but its keys. The second-level cache stays coherent, so it may have them early.
+  for (int i = local_id(); SPLITS_SEGMENTS && !SCATTERED && !QUANTIZED && !LATENT && i < 2 * WIDTH && begin + i < keys.end; i += GROUP_SIZE) {
+    const key_place key = place_of(cache, keys, begin + i);
+    UNROLLED for (int dim = 0; dim < HEAD_DIM; dim += 64)
+      asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" ::"l"(key.page + KEY_AT(key.slot, dim)), "l"(key.page + VALUE_AT(key.slot, dim)));
+  }
   await_previous();
   if (begin < keys.end) fetch_run(memory, cache, keys, begin, slice);
 
@@ -215,12 +221,16 @@ KERNEL attend(ATTENTION_ARGUMENTS, int tiles SEGMENT_ARGUMENTS) {
       const bool is_row = own_row + 8 * row < end_row;
       const float total = row_total(&r, row);
 #if SPLITS_SEGMENTS
-      if (is_row) store_segment(STORED(own_row + 8 * row, slice) + (first / SEGMENT_KEYS - first_segment) * PARTIAL_FOURS, r.sums + 2 * row, r.top[row], total);
-#else
-      float by[2];
-      fold_scales(by, tops + row, totals + row, r.top[row], total);
-      fold_in_output(r.sums + 2 * row, is_row ? out + OUT_AT(at[row]) + slice * VALUE_DIM : 0, slice * VALUE_DIM, by, first / SEGMENT_KEYS == begin / SEGMENT_KEYS, !more);
+      if (segments != 1) {
+        if (is_row) store_segment(STORED(own_row + 8 * row, slice) + (first / SEGMENT_KEYS - first_segment) * PARTIAL_FOURS, r.sums + 2 * row, r.top[row], total);
+      } else
 #endif
+      {
+        float by[2];
+        const bool is_first = SPLITS_SEGMENTS || first / SEGMENT_KEYS == begin / SEGMENT_KEYS;
+        fold_scales(by, tops + row, totals + row, r.top[row], total);
+        fold_in_output(r.sums + 2 * row, is_row ? out + OUT_AT(at[row]) + slice * VALUE_DIM : 0, slice * VALUE_DIM, by, is_first, SPLITS_SEGMENTS || !more);
+      }
       r.top[row] = more ? NO_SCORE : tops[row], r.total[row] = 0.0f;
     }
     UNROLLED for (int i = 0; i < VALUE_DIM / 2; i++) r.sums[i] = more ? 0.0f : r.sums[i];
@@ -228,13 +238,15 @@ KERNEL attend(ATTENTION_ARGUMENTS, int tiles SEGMENT_ARGUMENTS) {
   }
 
 #if SPLITS_SEGMENTS
-  if (!group_arrives_last(counters + (group_id(0) * group_count(1) + tile) * AXIS_SLICES + group_id(2) % AXIS_SLICES, used, (__local float *)memory)) return;
-  for (int item = local_id(); item < (end_row - first_row) * TEAM_WARPS * FOURS; item += GROUP_SIZE) {
-    const int number = first_row + item / (TEAM_WARPS * FOURS), own_slice = LATENT ? item / FOURS % TEAM_WARPS : slice, head = served_first + number % served;
-    const int head_at = number / served * pitch + head * HEAD_DIM;
-    fold_stored(out + OUT_AT(head_at), sinks + head, STORED(number, own_slice), segments, own_slice, item % FOURS);
+  if (segments != 1) {
+    if (!group_arrives_last(counters + (group_id(0) * group_count(1) + tile) * AXIS_SLICES + group_id(2) % AXIS_SLICES, used, (__local float *)memory)) return;
+    for (int item = local_id(); item < (end_row - first_row) * TEAM_WARPS * FOURS; item += GROUP_SIZE) {
+      const int number = first_row + item / (TEAM_WARPS * FOURS), own_slice = LATENT ? item / FOURS % TEAM_WARPS : slice, head = served_first + number % served;
+      const int head_at = number / served * pitch + head * HEAD_DIM;
+      fold_stored(out + OUT_AT(head_at), sinks + head, STORED(number, own_slice), segments, own_slice, item % FOURS);
+    }
+    return;
   }
-  return;
 #endif
   UNROLLED for (int row = 0; row < 2; row++) {
     float total = SEGMENT_KEYS ? totals[row] : row_total(&r, row);

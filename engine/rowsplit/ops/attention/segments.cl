@@ -3,7 +3,7 @@
 // The keys go in segments of SEGMENT_KEYS, which begin at multiples of that. Each segment is attended to afresh, and
 // the results are folded together in order. A segment that a row does not see changes no bit of it. In a large step one
 // work-group does all that, keeping its running sums in the output. With SPLITS_SEGMENTS, several work-groups store
-// their segments' results, and the last of them to end folds those.
+// their segments' results, and the last of them to end folds those, unless there is only one segment.
 
 #define SLICES CEIL_DIV(OUT_DIM, VALUE_DIM)
 #define FOURS (VALUE_DIM / 4)

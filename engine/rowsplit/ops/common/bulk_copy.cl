@@ -7,8 +7,15 @@
 // which may last much longer, a kernel may wait only for copies of weights.
 #define MOST_TRIES (1 << 24)
 
-INLINE void init_mbarrier(const uint mbarrier, const int arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;" ::"r"(mbarrier), "r"(arrivals) : "memory");
+// Sets up `count` mbarriers, of which the first `lone` await one arrival. A warp does one at a time, so all warps take some.
+INLINE void init_mbarriers(const uint first, const int count, const int lone, const int arrivals) {
+  const int warps = (GROUP_SIZE + HELPERS) / 32, warp = __shfl_sync(~0u, local_id() / 32, 0);
+  UNROLLED for (int done = 0; done < count; done += warps) {
+    const int own = LEAST(done + warp, count - 1);
+    if (local_id() % 32 == 0 && done + warp < count)
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(first + own * MBARRIER_BYTES), "r"(own < lone ? 1 : arrivals) : "memory");
+  }
+  __syncthreads();
 }
 
 INLINE void arrive_if(const bool arrives, const uint mbarrier) {
@@ -41,9 +48,7 @@ INLINE void await_mbarrier(const uint mbarrier, const int parity) {
 INLINE void copy_bulk(const uint to, const uchar *from, const int bytes, const uint mbarrier, const bool once) {
 #define COPY_BULK "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
   if (once) {
-    ulong policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile(COPY_BULK ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(to), "l"(from), "r"(bytes), "r"(mbarrier), "l"(policy) : "memory");
+    asm volatile(COPY_BULK ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(to), "l"(from), "r"(bytes), "r"(mbarrier), "l"(evict_first()) : "memory");
   } else {
     asm volatile(COPY_BULK " [%0], [%1], %2, [%3];" ::"r"(to), "l"(from), "r"(bytes), "r"(mbarrier) : "memory");
   }

@@ -28,6 +28,15 @@ INLINE uint local_address(__local const uchar *at) {
 #endif
 }
 
+#if NVIDIA >= 80
+// The cache policy for what is read once a step. It then pushes nothing else out of the second-level cache.
+INLINE ulong evict_first(void) {
+  ulong policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+#endif
+
 #define GROUP_REDUCTION(name, how)                                           \
   INLINE float name(float value, __local float *scratch) {                   \
     UNROLLED for (int mask = 16; mask; mask >>= 1) {                         \
@@ -60,6 +69,21 @@ INLINE bool warp_arrives_last(__global uint *counter, const int warps) {
   const bool last = from_lane(local_id() % 32 == 0 && counts_last(counter, warps), 0, 32);
   warp_barrier();
   return last;
+}
+// Whether all the others have arrived. Only then does the warp count as having arrived too.
+INLINE bool warp_finds_last(__global uint *counter, const int warps) {
+  uint before;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(before) : "l"(counter) : "memory");
+  const bool last = from_lane(before == warps - 1, 0, 32);
+  warp_barrier();
+  if (last && local_id() % 32 == 0) *counter = 0;
+  return last;
+}
+INLINE float4 read_fresh_if(const bool reads, __global const float4 *at, const float4 otherwise) {
+  float x = otherwise.x, y = otherwise.y, z = otherwise.z, w = otherwise.w;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4]; }"
+               : "+f"(x), "+f"(y), "+f"(z), "+f"(w) : "l"(at), "r"((uint)reads));
+  return make_float4(x, y, z, w);
 }
 INLINE float4 read_fresh(__global const float4 *at) {
   float x, y, z, w;

@@ -9,7 +9,7 @@ typedef float real;
 INLINE real byte_value(const word bytes, const int index) {
 #if NVIDIA  // Set into the mantissa of 2^23, which takes less of the integer unit than a conversion does.
   uint bits;
-  asm("prmt.b32 %0, %1, 0x4b000000, %2;" : "=r"(bits) : "r"(bytes), "r"(0x7440 + index));
+  asm("prmt.b32 %0, 0x4b000000, %1, %2;" : "=r"(bits) : "r"(bytes), "r"(0x3004 + index));
   return as_float(bits) - 8388608.0f;
 #else
   return (float)(int)(bytes >> 8 * index & 255u);

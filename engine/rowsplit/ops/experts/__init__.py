@@ -13,7 +13,7 @@ from rowsplit.ops.common.builder import Builder
 from rowsplit.ops.common.launch_context import LaunchContext, kernel, pitch, rectangle
 from rowsplit.ops.common.op import Call, Floats, Op, OpCost, sparse_cost
 from rowsplit.ops.glu import gated, glu
-from rowsplit.ops.matmul import multiply
+from rowsplit.ops.matmul import gemv, is_gemv, multiply
 from rowsplit.ops.matmul.common.problem import MatmulProblem, Part, Routing
 from rowsplit.program import Launch
 from rowsplit.quant.formats import GROUP, TILE_ROWS
@@ -138,6 +138,10 @@ def problem_of(ctx: LaunchContext, tasks: Sequence[Task]) -> MatmulProblem:
     )
 
 
+def _residual(ctx: LaunchContext, tasks: Sequence[Task]) -> str | None:
+    return None if tasks[-1].node.op == "experts" else ctx.buffer_of[tasks[-1].node.inputs[0]]
+
+
 def mixing(problem: MatmulProblem, tasks: Sequence[Task]) -> list[Launch]:
     """What follows the matmul: after the down projection, the weighted sum of the results."""
     if problem.inward:
@@ -149,14 +153,17 @@ def mixing(problem: MatmulProblem, tasks: Sequence[Task]) -> list[Launch]:
         "mix_experts", "experts/mix.cl", group_size=ctx.device.group_size(256), USED=problem.slots
     )
     source = (results, first, part.rows, pitch(output), ctx.buffer_of[routed], pitch(routed))
-    residual = None if last is task else ctx.buffer_of[last.node.inputs[0]]
+    residual = _residual(ctx, tasks)
     groups = ctx.row_groups(chosen, part.rows)
     return [ctx.launch(chosen, groups, output.name, *ctx.destination(last), *source, residual, *ctx.counts)]
 
 
 def _launches(ctx: LaunchContext, tasks: Sequence[Task]) -> list[Launch]:
     problem = problem_of(ctx, tasks)
-    return [*multiply(problem), *mixing(problem, tasks)]
+    fused = []
+    if not problem.inward and is_gemv(problem):
+        fused = gemv.mixed_launches(problem, ctx.destination(tasks[-1]), _residual(ctx, tasks))
+    return fused or [*multiply(problem), *mixing(problem, tasks)]
 
 
 def _cost(node: Node, rows: int, depth: int) -> OpCost:

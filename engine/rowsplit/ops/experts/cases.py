@@ -84,6 +84,14 @@ CASES = (
         "Q4_K",
     ),
     Case(
+        "experts",
+        "3 of 48, which a few tokens seldom share",
+        partial(_mixture, type_name="Q5_0", shape=(48, 3, 96, 160), biased=True),
+        tokens(1, 3),
+        INT8_ROUNDING,
+        "Q5_0",
+    ),
+    Case(
         "experts", "8 of 128, as in a 30B model", _30B, tokens(1, 32, 512), INT8_ROUNDING, "Q4_K", large=True
     ),
 )

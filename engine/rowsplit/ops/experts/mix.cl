@@ -4,10 +4,10 @@
 KERNEL mix_experts(__global float *out, int out_first, int out_pitch, __global const float *results, int first, int count, int pitch,
                    __global const float *routing, int routing_pitch, __global const float *residual,
                    __global const int *counts, int count_at) {
-  const size_t token = group_id(1);
+  const size_t token = group_id(1), tokens = counts[count_at];
   launch_next();
   await_previous();
-  if (token >= counts[count_at]) return;
+  if (token >= tokens) return;
   for (int at = group_id(0) * GROUP_SIZE + local_id(); at < count; at += group_count(0) * GROUP_SIZE) {
     float sum = 0.0f;
     UNROLLED for (int slot = 0; slot < USED; slot++)

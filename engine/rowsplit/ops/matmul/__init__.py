@@ -9,7 +9,7 @@ from rowsplit.device import Device
 from rowsplit.ops.common.builder import Builder, size_of
 from rowsplit.ops.common.launch_context import LaunchContext
 from rowsplit.ops.common.op import Call, Floats, Op
-from rowsplit.ops.matmul import cpu, gemm_int8, gemm_portable, gemv
+from rowsplit.ops.matmul import cpu, gemm_int8, gemm_portable, gemm_ring, gemv
 from rowsplit.ops.matmul.common.problem import MatmulProblem
 from rowsplit.ops.matmul.gemm_mma import sm80, sm90
 from rowsplit.program import Launch
@@ -41,11 +41,19 @@ def _reference(call: Call) -> Floats:
     return np.tensordot(x, weight, (range(1, x.ndim), range(weight.ndim - x.ndim + 1, weight.ndim)))
 
 
+def _is_sparse(problem: MatmulProblem) -> bool:
+    """Whether a step's few tokens seldom share an expert, so that each may as well be a GEMV."""
+    rows, routing = problem.ctx.rows, problem.routing
+    if routing is None or routing.head_pitches:
+        return False
+    return rows <= _FEW_TOKENS and 2 * rows * routing.used <= routing.experts
+
+
 def _variants(ctx: LaunchContext, problem: MatmulProblem) -> tuple[_Variant, ...]:
     """Best first. Each gives no launches where it does not apply; the last applies everywhere.
 
     To be deterministic, a matrix keeps to one arithmetic in every bucket: that of the GEMV, which the 8-bit
-    GEMMs share, or that of a float GEMM.
+    GEMMs share, or that of a float GEMM, which Hopper's ring shares.
     """
     deterministic = ctx.limits.deterministic
     if ctx.device.kind == "cpu":
@@ -53,8 +61,13 @@ def _variants(ctx: LaunchContext, problem: MatmulProblem) -> tuple[_Variant, ...
     if not gemv.fits(ctx.device, problem.formats[0], len(problem.columns), gated=problem.gated):
         return _FLOAT_GEMMS
     if problem.formats[0].quantized:
-        if ctx.rows == 1:
+        takes_ring = problem.routing is None and gemm_ring.serves(ctx.device, len(problem.columns))
+        if deterministic and takes_ring:
+            return gemm_ring.launches, *_FLOAT_GEMMS
+        if ctx.rows == 1 or _is_sparse(problem):
             return (gemv.launches,)
+        if ctx.rows <= _FEW_TOKENS and takes_ring:
+            return gemm_ring.launches, gemm_int8.launches, *_FLOAT_GEMMS
         if deterministic:
             return gemm_int8.launches, gemv.launches
         return (
@@ -73,10 +86,16 @@ def activation_bits(device: Device, limits: Limits, rows: int, node: Node) -> in
         return 32
     if not gemv.fits(device, node.held[0].source.format, node.inputs[0].width, gated=True):
         return 32
+    if limits.deterministic and node.op == "matmul" and gemm_ring.serves(device, node.inputs[0].width):
+        return 16
     if limits.deterministic or gemm_int8.is_best(device, rows):
         return 8
     # The hidden units of a token's experts share a row, and are scaled apart.
     return 16 if node.op == "matmul" else 32
+
+
+def is_gemv(problem: MatmulProblem) -> bool:
+    return _variants(problem.ctx, problem)[0] is gemv.launches
 
 
 def multiply(problem: MatmulProblem) -> list[Launch]:

@@ -112,6 +112,9 @@ CASES = (
     _typed("17 rows of one block, near 1e5", _plain, "Q8_0", rows=17, columns=32, spread=100_000),
     _typed("20003 rows", _plain, "Q8_0", rows=20003, columns=32),
     replace(
+        _typed("several rounds of a few tokens", _gate, "Q4_0", rows=17003, columns=256), steps=tokens(1, 5)
+    ),
+    replace(
         _typed("9001 rows of whole chunks", _plain, "Q8_0", rows=9001, columns=256), steps=tokens(100, 300)
     ),
     _typed("whole chunks and residual", _residual, "F16", rows=200, columns=1152),

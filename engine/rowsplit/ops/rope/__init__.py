@@ -160,7 +160,7 @@ def rope_launch(
     group_size = device.group_size(256)
     items = head_items(q.axes[-1].size, group_size)
     # Heads that are to be quantized wait in local memory, so a group has fewer of them.
-    passes = 1 if ctx.rows <= 32 else 4 if is_quantized(cache) else 12
+    passes = 1 if ctx.rows <= 32 else 4 if is_quantized(cache) or ctx.rows <= 128 else 12
     group_heads = (8 if is_quantized(cache) else 32) if device.kind == "cpu" else group_size // items * passes
     chosen = kernel(
         "rope",

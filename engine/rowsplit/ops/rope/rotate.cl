@@ -12,13 +12,14 @@
       int rotated_pairs, float magnitude, int neox
 #define ROTATION raw_q, k, v, q_norm, k_norm, norm_values, epsilon, frequencies, divisors, rotated_pairs, magnitude, neox
 
-// The local memory that the functions below are given: cosines, sines, sums of squares, heads to quantize,
-// and last the query factor.
-#define ROTATION_FLOATS (HEAD_DIM + GROUP_HEADS * (NORM_ITEMS + QUANTIZED * HEAD_DIM) + (TEMPERATURE_TOKENS > 0))
+// The local memory that the functions below are given: cosines, sines, the two norms' weights, sums of squares,
+// heads to quantize, and last the query factor.
+#define ROTATION_FLOATS (3 * HEAD_DIM + GROUP_HEADS * (NORM_ITEMS + QUANTIZED * HEAD_DIM) + (TEMPERATURE_TOKENS > 0))
 
 // It reads only weights, so it may come before await_previous().
 INLINE void prepare_angles(__local float *memory, const int position, ROTATION_ARGUMENTS) {
   if (TEMPERATURE_TOKENS && local_id() == 0) memory[ROTATION_FLOATS - 1] = query_factor(position);
+  for (int at = local_id(); q_norm && at < 2 * HEAD_DIM; at += GROUP_SIZE) memory[HEAD_DIM + at] = (at < HEAD_DIM ? q_norm : k_norm)[at % HEAD_DIM];
   for (int pair = local_id(); pair < rotated_pairs; pair += GROUP_SIZE) {
     float cosine, sine;
     turn(phase_of(position, frequencies, divisors, pair), &cosine, &sine);
@@ -30,7 +31,7 @@ INLINE void prepare_angles(__local float *memory, const int position, ROTATION_A
 // `count` of them from `first` on. The pointers are to the first head of each kind; `page` is in its cache.
 INLINE void rotate_heads(__local float *memory, __global float *out, __global ushort *page, const int slot, const int pages,
                          const int heads, const int kv_heads, const int first, const int count, ROTATION_ARGUMENTS) {
-  __local float *squares = memory + HEAD_DIM, *staged = squares + GROUP_HEADS * NORM_ITEMS;
+  __local float *squares = memory + 3 * HEAD_DIM, *staged = squares + GROUP_HEADS * NORM_ITEMS;
 #define KV_HEAD(head) ((head) - heads - ((head) < heads + kv_heads ? 0 : kv_heads))
 #define SOURCE(head) ((head) < heads ? raw_q + (head) * HEAD_DIM : ((head) < heads + kv_heads ? k : v) + KV_HEAD(head) * HEAD_DIM)
 #define PAGE(head) (page + (size_t)KV_HEAD(head) * pages * PAGE_F16S)
@@ -70,7 +71,7 @@ INLINE void rotate_heads(__local float *memory, __global float *out, __global us
         if (i >= count) break;
         const bool is_query = head < heads, is_value = head >= heads + kv_heads;
         float a = lows[n] * factors[n], b = highs[n] * factors[n];
-        if (q_norm && !is_value) a *= (is_query ? q_norm : k_norm)[low], b *= (is_query ? q_norm : k_norm)[high];
+        if (q_norm && !is_value) a *= memory[(2 - is_query) * HEAD_DIM + low], b *= memory[(2 - is_query) * HEAD_DIM + high];
         if (!is_value && pair < rotated_pairs) {
           const float turned = mul_add(a, memory[pair], -(b * memory[PAIRS + pair]));
           b = mul_add(a, memory[PAIRS + pair], b * memory[pair]), a = turned;

@@ -87,15 +87,15 @@ def _launches(ctx: LaunchContext, tasks: Sequence[Task]) -> list[Launch]:
         *(*SCALAR, "route/route.cl"),
         group_size=ctx.device.group_size(128),
         EXPERTS=logits.width,
-        **{key.upper(): int(config[key]) for key in ("normalized", "groups", "used_groups")},
+        **{key.upper(): int(config[key]) for key in ("used", "normalized", "groups", "used_groups")},
         SOFTMAX=int(config["function"] == "softmax"),
         SIGMOID=int(config["function"] == "sigmoid"),
         IDS_PITCH=pitch(given["ids"]) if "ids" in given else 0,
     )
     rows = (ctx.buffer_of[output], pitch(output), ctx.buffer_of[logits], pitch(logits))
     vectors = (ctx.optional(task, given.get(name)) for name in _OPTIONAL)
-    numbers = (float(config["factor"]), config["used"])
-    return [ctx.launch(chosen, (ctx.rows,), output.name, *rows, *vectors, *numbers, *ctx.counts)]
+    factor = float(config["factor"])
+    return [ctx.launch(chosen, (ctx.rows,), output.name, *rows, *vectors, factor, *ctx.counts)]
 
 
 OP = Op(_reference, _launches)

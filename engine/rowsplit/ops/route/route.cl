@@ -1,4 +1,4 @@
-// Chooses each token's `used` best experts, and writes their numbers and then their weights. A work-group has a
+// Chooses each token's USED best experts, and writes their numbers and then their weights. A work-group has a
 // token. The choice uses only comparisons and exactly rounded arithmetic, so unlike devices make the same one.
 
 #define GROUP_EXPERTS (EXPERTS / GROUPS)
@@ -35,13 +35,14 @@ INLINE int rank_of(__local const float *scores, const int count, const int own) 
 }
 
 KERNEL route(__global float *out, int out_pitch, __global const float *logits, int pitch, __global const float *scales,
-             __global const float *bias, __global const float *ids, __global const float *table, float factor, int used,
+             __global const float *bias, __global const float *ids, __global const float *table, float factor,
              __global const int *counts, int count_at) {
   LOCAL_ARRAY float scores[EXPERTS], best[EXPERTS];
   LOCAL_ARRAY int chosen[EXPERTS];
+  const int tokens = counts[count_at];
   launch_next();
   await_previous();
-  if (group_id(0) >= counts[count_at]) return;
+  if (group_id(0) >= tokens) return;
   logits += (size_t)group_id(0) * pitch, out += (size_t)group_id(0) * out_pitch;
   for (int expert = local_id(); expert < EXPERTS; expert += GROUP_SIZE) {
     const float score = !SOFTMAX ? own_weight(logits[expert]) + (bias ? bias[expert] : 0.0f) : logits[expert];
@@ -63,19 +64,19 @@ KERNEL route(__global float *out, int out_pitch, __global const float *logits, i
     if (rank_of(merits, GROUPS, expert / GROUP_EXPERTS) >= USED_GROUPS) scores[expert] = -INFINITY;
   group_barrier();
 #endif
-  for (int item = local_id(); item < (IDS_PITCH ? used : EXPERTS); item += GROUP_SIZE) {
-    const int listed = IDS_PITCH ? (int)table[MOST((int)ids[(size_t)group_id(0) * IDS_PITCH], 0) * used + item] : item;
+  for (int item = local_id(); item < (IDS_PITCH ? USED : EXPERTS); item += GROUP_SIZE) {
+    const int listed = IDS_PITCH ? (int)table[MOST((int)ids[(size_t)group_id(0) * IDS_PITCH], 0) * USED + item] : item;
     const int expert = MOST(0, LEAST(listed, EXPERTS - 1)), rank = IDS_PITCH ? item : rank_of(scores, EXPERTS, expert);
     best[rank] = !SOFTMAX ? own_weight(logits[expert]) : scores[expert], chosen[rank] = expert;
   }
   group_barrier();
 #define WEIGHT(value) (!SOFTMAX ? (value) : fast_exp2(((value) - best[0]) * LOG2_E))
-  for (int slot = local_id(); slot < used; slot += GROUP_SIZE) {
+  for (int slot = local_id(); slot < USED; slot += GROUP_SIZE) {
     float total = SOFTMAX ? 0.0f : NORMALIZED ? 1e-20f : 1.0f;
-    if (NORMALIZED) for (int other = 0; other < used; other++) total += WEIGHT(best[other]);
+    if (NORMALIZED) for (int other = 0; other < USED; other++) total += WEIGHT(best[other]);
     else if (SOFTMAX) for (int expert = 0; expert < EXPERTS; expert++) total += WEIGHT(logits[expert]);
     const float weight = WEIGHT(best[slot]) / total * factor;
-    out[slot] = chosen[slot], out[used + slot] = scales ? weight * scales[chosen[slot]] : weight;
+    out[slot] = chosen[slot], out[USED + slot] = scales ? weight * scales[chosen[slot]] : weight;
   }
   group_barrier();  // Without it, PoCL 3 runs the loop above for work-items that are past its end.
 }

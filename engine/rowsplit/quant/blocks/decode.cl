@@ -2,6 +2,15 @@
 
 #define QUAD_OF(f, b, group, side, quad) const format f, const block b, const int group, const int side, const int quad
 
+// Every work-item calls it, and passes a barrier before it decodes.
+INLINE void load_grids(void) {
+#if GRID_COPIES
+#define CASE(name) load_grid((uint4 *)name##_grid, name##_grid_source, sizeof name##_grid_source / 4);
+  GRID_FORMATS(CASE)
+#undef CASE
+#endif
+}
+
 INLINE word codes(QUAD_OF(f, b, group, side, quad)) {
 #define CASE(NAME, name) if (f == NAME) return name##_codes(f, b, group, side, quad);
   QUANTIZED_FORMATS(CASE)

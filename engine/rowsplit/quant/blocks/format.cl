@@ -15,6 +15,9 @@ typedef long format;
 #define UNIT_BYTES(f) FIELD(f, 6)
 #define TILE_BLOCK_BYTES(f) (TILE_ROWS * BLOCK_BYTES(f))
 
+// Q4_K's odd groups are in high nibbles. Shifted up by so many bits again, their codes take one instruction less.
+#define RAISED_BITS(f, group) (NVIDIA && CODE_BITS(f) == 4 && BLOCK_GROUPS(f) == 8 ? (group) % 2 * 4 : 0)
+
 // The size of the interleaved unit that holds a byte.
 INLINE int unit_at(const format f, const int offset) {
   if (offset < (BLOCK_BYTES(f) & -UNIT_BYTES(f))) return UNIT_BYTES(f);

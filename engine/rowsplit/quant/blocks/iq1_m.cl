@@ -1,7 +1,7 @@
 // IQ1_M: the weights of IQ1_S. 32 bytes of indices; a nibble for each index, with its top 3 bits and the shift's sign;
 // then four times 16 bits, with a 3-bit scale for each side of two groups, and a quarter of an f16.
 
-GRID(iq1_m_grid) = {IQ1_M_TABLE};
+GRID(iq1_m_grid, IQ1_M_TABLE)
 
 INLINE word iq1_m_codes(const format f, const block b, const int group, const int side, const int quad) {
   const int eight = 2 * side + (quad >> 1);

@@ -1,7 +1,7 @@
 // IQ1_S: an 11-bit index picks eight weights of -1, 0 or 1 from a grid, and all are shifted by an eighth. 32 bytes of
 // indices; then for each group 16 bits: the top 3 of each index, 3 of scale, and the shift's sign; then an f16.
 
-GRID(iq1_s_grid) = {IQ1_S_TABLE};
+GRID(iq1_s_grid, IQ1_S_TABLE)
 
 INLINE word iq1_s_codes(const format f, const block b, const int group, const int side, const int quad) {
   const int eight = 2 * side + (quad >> 1);

@@ -1,13 +1,17 @@
 // IQ2_S: a 10-bit index picks the sizes of eight weights from a grid. 32 bytes of indices, 32 of signs, 8 of the
 // indices' top bit pairs, a nibble of scale for each side, then an f16.
 
-GRID(iq2_s_grid) = {IQ2_S_TABLE};
+#if NVIDIA
+GRID(iq2_s_grid, IQ2_S_IN_ORDER)
+#else
+GRID(iq2_s_grid, IQ2_S_TABLE)
+#endif
 
 INLINE word iq2_s_codes(const format f, const block b, const int group, const int side, const int quad) {
   const int eight = 2 * side + (quad >> 1);
-  const word low = word_at(f, b, 4 * group) >> 8 * eight & 255u;
+  const word low = byte_of(word_at(f, b, 4 * group), eight);
   const word high = word_at(f, b, 64 + 4 * (group >> 2)) >> (8 * (group & 3) + 2 * eight) & 3u;
-  return iq2_codes(f, look_up_grid(iq2_s_grid, low | high << 8), word_at(f, b, 32 + 4 * group) >> 8 * eight, quad);
+  return iq2_codes(f, look_up_grid(iq2_s_grid, low | high << 8), word_at(f, b, 32 + 4 * group) >> 8 * eight, 8, quad);
 }
 
 INLINE real iq2_s_scale(const format f, const block b, const int group, const int side) {

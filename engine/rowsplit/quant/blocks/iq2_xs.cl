@@ -1,11 +1,15 @@
 // IQ2_XS: 16 bits for each eight weights, of which 9 pick their sizes from a grid and 7 are signs. Then come a nibble
 // of scale for each side, and an f16.
 
-GRID(iq2_xs_grid) = {IQ2_XS_TABLE};
+#if NVIDIA
+GRID(iq2_xs_grid, IQ2_XS_IN_ORDER)
+#else
+GRID(iq2_xs_grid, IQ2_XS_TABLE)
+#endif
 
 INLINE word iq2_xs_codes(const format f, const block b, const int group, const int side, const int quad) {
   const word bits = word_at(f, b, 8 * group + 4 * side) >> 16 * (quad >> 1);
-  return iq2_codes(f, look_up_grid(iq2_xs_grid, bits & 511u), eight_signs(bits >> 9), quad);
+  return iq2_codes(f, look_up_grid(iq2_xs_grid, bits & 511u), bits >> 9, 7, quad);
 }
 
 INLINE real iq2_xs_scale(const format f, const block b, const int group, const int side) {

@@ -1,7 +1,7 @@
 // IQ3_S: a 9-bit index picks the four sizes of a quad from a grid. 64 bytes of indices, a word of signs for
 // each group, 8 bytes of ninth bits, a nibble of scale for each group, then an f16.
 
-GRID(iq3_s_grid) = {IQ3_S_TABLE};
+GRID(iq3_s_grid, IQ3_S_TABLE)
 
 INLINE word iq3_s_codes(const format f, const block b, const int group, const int side, const int quad) {
   const int number = 4 * side + quad;

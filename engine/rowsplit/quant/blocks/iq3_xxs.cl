@@ -2,12 +2,11 @@
 // then an f16. The word has 7 signs for each two quads, and a nibble of scale; the eighth sign makes the
 // number of negative weights even.
 
-GRID(iq3_xxs_grid) = {IQ3_XXS_TABLE};
+GRID(iq3_xxs_grid, IQ3_XXS_TABLE)
 
 INLINE word iq3_xxs_codes(const format f, const block b, const int group, const int side, const int quad) {
-  const word index = word_at(f, b, 8 * group + 4 * side) >> 8 * quad & 255u;
-  const word signs = eight_signs(word_at(f, b, 64 + 4 * group) >> 7 * (2 * side + (quad >> 1)));
-  return with_signs(f, look_up_grid(iq3_xxs_grid, index), signs >> 4 * (quad & 1));
+  const word sizes = look_up_by_byte(iq3_xxs_grid, word_at(f, b, 8 * group + 4 * side), quad);
+  return with_seven_signs(f, sizes, word_at(f, b, 64 + 4 * group) >> 7 * (2 * side + (quad >> 1)), quad);
 }
 
 INLINE real iq3_xxs_scale(const format f, const block b, const int group, const int side) {

@@ -47,7 +47,8 @@ typedef struct {
 #define MOVE_PART(p, expert) (p).weights += (size_t)(PLACE_OF(expert)) * expert_bytes, (p).bias += (p).bias ? (expert) * bias_pitch : 0
 #define MOVE_TO_EXPERT(expert) MOVE_PART(p, expert), MOVE_PART(up, expert)
 // The routing holds no expert's number yet when a batch is only warmed up.
-#define MOVE_TO_SLOT(slot) MOVE_TO_EXPERT(LEAST((uint)(int)routing[slot], EXPERTS - 1u))
+#define EXPERT_AT(slot) ((int)LEAST((uint)(int)routing[slot], EXPERTS - 1u))
+#define MOVE_TO_SLOT(slot) MOVE_TO_EXPERT(EXPERT_AT(slot))
 #define HAS_TILE(tile, size) ((tile) < moe_tiles[0])
 #define TAKE_TILE(tile, size)                                           \
   __global const int *items = moe_tiles + 3 + (tile) * (2 + (size));       \

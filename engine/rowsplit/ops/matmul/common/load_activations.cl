@@ -14,8 +14,14 @@ INLINE float add_squares(const float4 four, const float sum) {
   return mul_add(four.w, four.w, mul_add(four.z, four.z, mul_add(four.y, four.y, mul_add(four.x, four.x, sum))));
 }
 
-// Sizes compared as bits, so that a NaN is the largest and reaches the result.
+// The bits of the largest size. A NaN is the largest, so that it reaches the result.
 INLINE uint largest_bits(const float4 four, const uint so_far) {
+#if CUDA && NVIDIA >= 80
+  float top = as_float(so_far);
+  const float each[4] = {four.x, four.y, four.z, four.w};
+  UNROLLED for (int i = 0; i < 4; i++) asm("max.NaN.f32 %0, %0, %1;" : "+f"(top) : "f"(fabsf(each[i])));
+  return as_uint(top);
+#endif
   const uint low = MOST(as_uint(four.x) << 1, as_uint(four.y) << 1), high = MOST(as_uint(four.z) << 1, as_uint(four.w) << 1);
   return MOST(so_far, MOST(low, high) >> 1);
 }

@@ -1,10 +1,15 @@
 // Stages one token's activations in a GPU's local memory, as args.cl lays them out, but with sums that are not scaled.
 
-#define PADDED_COLUMNS (CEIL_DIV(COLUMNS, 256) * 256)
+// The hidden units of INTERLEAVED experts are staged as they lie, group by group (see activation_layout.cl).
+#ifndef INTERLEAVED
+#define INTERLEAVED 1
+#endif
+#define PADDED_COLUMNS (CEIL_DIV(COLUMNS, 256) * 256 * INTERLEAVED)
 
-// Work-items that share the quantizing of one group, which takes shuffles.
-#define QUANTIZERS (NVIDIA ? 8 : 1)
+// Work-items that share the quantizing of one group. Sharing takes shuffles, so it is only to keep them all busy.
+#define QUANTIZERS (!NVIDIA ? 1 : !QUANTIZED || PADDED_COLUMNS <= 2048 ? 8 : 4)
 #define SHARED_QUADS (8 / QUANTIZERS)
+#define STAGE_BATCH LEAST(MOST(1, STAGE_QUADS / SHARED_QUADS), CEIL_DIV(STAGE_ITEMS, GROUP_SIZE))
 #define STAGE_ITEMS (PADDED_COLUMNS / GROUP * QUANTIZERS)
 
 INLINE void stage_quads(__local uint *group, const int first_quad, const float4 *quads) {
@@ -15,7 +20,7 @@ INLINE void stage_quads(__local uint *group, const int first_quad, const float4 
   uint top = 0;
   UNROLLED for (int i = 0; i < SHARED_QUADS; i++) top = largest_bits(quads[i], top);
 #if NVIDIA
-  UNROLLED for (int mask = 1; mask < 8; mask *= 2) top = max(top, swap_bits(top, mask));
+  UNROLLED for (int mask = 1; mask < QUANTIZERS; mask *= 2) top = max(top, swap_bits(top, mask));
 #endif
   const float step = as_float(top) * (1.0f / 127.0f);
   int sums[2] = {0, 0};
@@ -25,26 +30,31 @@ INLINE void stage_quads(__local uint *group, const int first_quad, const float4 
     sums[i / 4] = dot4(0x01010101u, bytes, sums[i / 4]);
   }
 #if NVIDIA
-  UNROLLED for (int mask = 1; mask < 4; mask *= 2) sums[0] += (int)swap_bits(sums[0], mask);
-  sums[1] = (int)swap_bits(sums[0], 4);
+  UNROLLED for (int mask = 1; mask < QUANTIZERS / 2; mask *= 2) sums[0] += (int)swap_bits(sums[0], mask);
+  sums[1] = (int)swap_bits(sums[0], QUANTIZERS / 2);
 #endif
   if (first_quad == 0)
     ((__local float4 *)group)[2] = make_float4(step, (float)sums[0], (float)sums[1], (float)(sums[0] + sums[1]));
 }
 
-// Stages the activations, and returns this work-item's part of their sum of squares.
-INLINE float stage(__local uint *staged, __global const float *x, __global const float *norm) {
+// A work-item's batch of a row: of the activations, or of the norm's weights.
+#define BATCH_QUADS (STAGE_BATCH * SHARED_QUADS)
+INLINE void load_batch(float4 *quads, __global const float *row, const int first) {
+  UNROLLED for (int i = 0; i < BATCH_QUADS; i++)
+    quads[i] = four_columns(row, 4 * ((first + i / SHARED_QUADS * GROUP_SIZE + local_id()) * SHARED_QUADS + i % SHARED_QUADS), COLUMNS * INTERLEAVED);
+}
+
+// Stages the activations, and returns this work-item's part of their sum of squares. The caller has loaded the first
+// batch of `quads`, and of `weights` if NORMED, as early as it could.
+INLINE float stage(__local uint *staged, float4 *quads, __global const float *x, float4 *weights, __global const float *norm) {
   float squares = 0.0f;
   UNROLLED for (int first = 0; first < STAGE_ITEMS; first += STAGE_BATCH * GROUP_SIZE) {
-    float4 quads[STAGE_BATCH * SHARED_QUADS];
-    UNROLLED for (int i = 0; i < STAGE_BATCH * SHARED_QUADS; i++) {
-      const int at = 4 * ((first + i / SHARED_QUADS * GROUP_SIZE + local_id()) * SHARED_QUADS + i % SHARED_QUADS);
-      quads[i] = four_columns(x, at, COLUMNS);
-      if (NORMED) squares = add_squares(quads[i], squares), quads[i] = times(quads[i], four_columns(norm, at, COLUMNS));
-    }
+    if (first) load_batch(quads, x, first);
+    if (first && NORMED) load_batch(weights, norm, first);
+    UNROLLED for (int i = 0; i < BATCH_QUADS * NORMED; i++) squares = add_squares(quads[i], squares), quads[i] = times(quads[i], weights[i]);
     UNROLLED for (int i = 0; i < STAGE_BATCH; i++) {
       const int item = first + i * GROUP_SIZE + local_id();
-      if (item < STAGE_ITEMS) stage_quads(staged + item / QUANTIZERS * STAGED_WORDS, item % QUANTIZERS, quads + i * SHARED_QUADS);
+      if (item < STAGE_ITEMS) stage_quads(staged + item / QUANTIZERS * STAGED_WORDS, item % QUANTIZERS * SHARED_QUADS, quads + i * SHARED_QUADS);
     }
   }
   return squares;

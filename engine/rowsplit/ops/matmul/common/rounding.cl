@@ -3,8 +3,12 @@
 // `top` is the bits of the group's largest size. A group that is all under 1e-30 counts as zeros.
 INLINE uint rounded_bytes(const float4 four, const uint top) {
   const float factor = as_float(top) < 1e-30f ? 0.0f : 127.0f / as_float(top);
-#define ROUNDED_BYTE(value) (as_uint(mul_add(value, factor, ROUNDER)) & 255u)
-  return ROUNDED_BYTE(four.x) | ROUNDED_BYTE(four.y) << 8 | ROUNDED_BYTE(four.z) << 16 | ROUNDED_BYTE(four.w) << 24;
+#define ROUNDED(value) as_uint(mul_add(value, factor, ROUNDER))
+#if CUDA
+  return __byte_perm(__byte_perm(ROUNDED(four.x), ROUNDED(four.y), 0x40), __byte_perm(ROUNDED(four.z), ROUNDED(four.w), 0x40), 0x5410);
+#else
+  return (ROUNDED(four.x) & 255u) | (ROUNDED(four.y) & 255u) << 8 | (ROUNDED(four.z) & 255u) << 16 | ROUNDED(four.w) << 24;
+#endif
 }
 
 // The power of two that brings a float with this biased exponent to 2^13, and its inverse.

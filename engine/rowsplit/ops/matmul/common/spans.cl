@@ -8,7 +8,7 @@
 // rounded after the product, the difference and the addition. `step` is the activations' scale, `sum` the sum of
 // their bytes, and `dot` the product of those bytes with the centred codes. Both are integers, and so exact.
 
-#define SPAN_BLOCKS(f) LEAST(8 / BLOCK_GROUPS(f), BLOCK_BYTES(f) > 68 ? 1 : BLOCK_BYTES(f) > 34 ? 2 : BLOCK_BYTES(f) > 18 ? 4 : 8)
+#define SPAN_BLOCKS(f) LEAST(8 / BLOCK_GROUPS(f), BLOCK_BYTES(f) > 68 ? 1 : BLOCK_BYTES(f) > 40 ? 2 : BLOCK_BYTES(f) > 18 ? 4 : 8)
 #define SPAN_GROUPS(f) (SPAN_BLOCKS(f) * BLOCK_GROUPS(f))
 #define SPANS(f) CEIL_DIV(row_blocks(f, COLUMNS), SPAN_BLOCKS(f))
 #define SPAN_BYTES(f) (SPAN_BLOCKS(f) * TILE_BLOCK_BYTES(f))

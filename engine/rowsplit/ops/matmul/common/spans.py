@@ -7,7 +7,7 @@ from rowsplit.quant.formats import TILE_ROWS, Format
 
 def span_blocks(entry: Format) -> int:
     """SPAN_BLOCKS in spans.cl."""
-    most = next(blocks for blocks, above in ((1, 68), (2, 34), (4, 18), (8, 0)) if entry.block_bytes > above)
+    most = next(blocks for blocks, above in ((1, 68), (2, 40), (4, 18), (8, 0)) if entry.block_bytes > above)
     return min(most, 8 // entry.block_groups)
 
 

@@ -110,7 +110,7 @@ def _launches(problem: MatmulProblem, tuning: Int8Tuning, local_bytes: int) -> l
         entry,
         *(*SCALAR, "common/reduce.cl", *["common/tensor_core.cl"] * (ctx.device.sm >= 80)),
         *(*problem.files("rowsplit/quant/blocks/one_row.cl"), "matmul/common/epilogue.cl"),
-        *("matmul/common/dot4.cl", "matmul/common/spans.cl"),
+        *("matmul/common/dot4.cl", "matmul/common/spans.cl", "matmul/common/copy_piece.cl"),
         *(f"matmul/gemm_int8/{name}.cl" for name in ("layout", "warp_tile", "items", "copy_spans", entry)),
         group_size=32 * tuning.warps,
         resident=tuning.resident,
@@ -126,7 +126,7 @@ def _launches(problem: MatmulProblem, tuning: Int8Tuning, local_bytes: int) -> l
         RESIDUAL=int(problem.residual is not None),
         UNSORTED=int(unsorted),
     )
-    packing, packed = _pack(problem)
+    packing, packed = pack(problem)
     arguments = (*problem.arguments(groups), *packed, *tiles.arguments)
     return [
         *tiles.launches,
@@ -135,7 +135,7 @@ def _launches(problem: MatmulProblem, tuning: Int8Tuning, local_bytes: int) -> l
     ]
 
 
-def _pack(problem: MatmulProblem) -> tuple[Launch, tuple[Argument, ...]]:
+def pack(problem: MatmulProblem, *, by_chunk: bool = False) -> tuple[Launch, tuple[Argument, ...]]:
     """The launch that quantizes the activations, and the arguments that say where they are."""
     ctx, columns = problem.ctx, len(problem.columns)
     capacity = ctx.rows * problem.x_spread
@@ -152,10 +152,11 @@ def _pack(problem: MatmulProblem) -> tuple[Launch, tuple[Argument, ...]]:
         group_size=spans.staging_items(ctx.device),
         local_bytes=problem.staged_row_bytes // slices,
         **problem.layout_defines(),
-        **{"GROUP": 32, "QUANTIZED": 1, "STAGED_WORDS": 12, "STAGE_BATCH": 8 if ctx.device.sm else 1},
+        **{"GROUP": 32, "QUANTIZED": 1, "STAGED_WORDS": 12, "STAGE_QUADS": 8},
         COLUMNS=columns // slices,
         NORMED=int(problem.norm is not None),
         USED=int(problem.routing is not None),
+        BY_CHUNK=int(by_chunk),
     )
     source = (problem.x, problem.columns.start, problem.x_pitch, *problem.norm_arguments)
     return ctx.launch(

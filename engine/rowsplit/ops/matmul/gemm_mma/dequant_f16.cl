@@ -1,6 +1,6 @@
 // Turns a warp's weights, in local memory, into the left operands of tensor-core multiplies.
 //
-// A warp has a tile of 16 rows. With GATED it has 8 rows of gate and the same 8 of up instead, and shares
+// A warp has a tile of 16 rows. With HALF_TILES it has 8 rows of gate and the same 8 of up instead, and shares
 // those two tiles with its neighbour. The four lanes of a row work out the scales of a group each.
 
 typedef struct {
@@ -10,8 +10,8 @@ typedef struct {
 // Group `group` of a chunk, for this lane's first or second row.
 INLINE block block_of(const format f, __local const uchar *tiles, const int tile_pitch, const int group, const int second) {
   const int warp = local_id() / 32;
-  const block b = {tiles + (GATED ? (warp & -2) + second : warp) * tile_pitch + (BLOCK_GROUPS(f) < 8 ? group / BLOCK_GROUPS(f) * TILE_BLOCK_BYTES(f) : 0),
-                   local_id() % 32 / 4 + 8 * (GATED ? warp % 2 : second)};
+  const block b = {tiles + (HALF_TILES ? (warp & -2) + second : warp) * tile_pitch + (BLOCK_GROUPS(f) < 8 ? group / BLOCK_GROUPS(f) * TILE_BLOCK_BYTES(f) : 0),
+                   local_id() % 32 / 4 + 8 * (HALF_TILES ? warp % 2 : second)};
   return b;
 }
 
@@ -27,9 +27,11 @@ INLINE uint both_lanes(const uint pair, const int high) {
   return both;
 }
 
-// Two codes, already set into the mantissas of 1024.0, as two weights.
-INLINE uint weight_pair(const format f, uint pair, const uint packed, const int side) {
-  asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x64006400u + 0x10001u * ZERO(f)));
+// Two of four codes as weights. They are set into the mantissas of 1024.0, or of 64.0 if they are raised.
+INLINE uint weight_pair(const format f, const uint four, const uint choice, const int group, const uint packed, const int side) {
+  const uint high_byte = RAISED_BITS(f, group) ? 0x54u : 0x64u;
+  uint pair = pick_bytes(four << RAISED_BITS(f, group), EACH_BYTE(high_byte), choice);
+  asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x10001u * ((high_byte << 8) + ZERO(f))));
   if (HAS_MINIMUM(f)) asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(both_lanes(packed, 0)), "r"(both_lanes(packed, 1)));
   else asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(both_lanes(packed, side)));
   return pair;
@@ -51,8 +53,8 @@ INLINE void decode_quad(const format f, uint *left, const block b, const int gro
     return;
   }
   const uint four = codes(f, b, group, side, quad);
-  left[0] = weight_pair(f, pick_bytes(four, EACH_BYTE(0x64u), 0x4140), packed, side);
-  left[2] = weight_pair(f, pick_bytes(four, EACH_BYTE(0x64u), 0x4342), packed, side);
+  left[0] = weight_pair(f, four, 0x4140, group, packed, side);
+  left[2] = weight_pair(f, four, 0x4342, group, packed, side);
 }
 
 // The k-th 16 columns of a chunk, which must be decoded in order. `cached` carries two rows' scales along.

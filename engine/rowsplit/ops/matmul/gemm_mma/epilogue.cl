@@ -3,16 +3,20 @@
 #define TILE_TOKENS LEAST(WIDTH, 128)
 #define WARP_ROWS (GATED ? 8 : 16)
 
-// Each of the SPLIT_K warps of an output tile (`place`) stores its partial sums. The last to arrive adds them all,
-// in a fixed order, into its `sums`. Returns whether this warp was the last.
-INLINE bool reduce_split_k(float *sums, __global float4 *partials, __global uint *counters, const int place, const int own_split) {
+// Each of the SPLIT_K warps of an output tile (`place`) stores its partial sums. The last to arrive adds them all, in a fixed
+// order, into its `sums`. Returns whether this warp was the last. If it `looks` and the others have been, it stores nothing.
+INLINE bool reduce_split_k(float *sums, __global float4 *partials, __global uint *counters, const int place, const int own_split, const bool looks) {
   partials += (size_t)place * SPLIT_K * TILE_TOKENS / 8 * 32 + local_id() % 32;
-  UNROLLED for (int i = 0; i < TILE_TOKENS / 8; i++)
-    partials[(own_split * TILE_TOKENS / 8 + i) * 32] = make_float4(sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]);
-  if (!warp_arrives_last(counters + place, SPLIT_K)) return false;
+  if (!looks || !warp_finds_last(counters + place, SPLIT_K)) {
+    UNROLLED for (int i = 0; i < TILE_TOKENS / 8; i++)
+      partials[(own_split * TILE_TOKENS / 8 + i) * 32] = make_float4(sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]);
+    if (!warp_arrives_last(counters + place, SPLIT_K)) return false;
+  }
   UNROLLED for (int i = 0; i < TILE_TOKENS / 8; i++) {
+    const float4 own = make_float4(sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]);
     UNROLLED for (int split = 0; split < SPLIT_K; split++) {
-      const float4 four = read_fresh(partials + (split * TILE_TOKENS / 8 + i) * 32);
+      __global const float4 *at = partials + (split * TILE_TOKENS / 8 + i) * 32;
+      const float4 four = WIDTH < 256 ? read_fresh(at) : read_fresh_if(split != own_split, at, own);
       const float each[4] = {four.x, four.y, four.z, four.w};
       UNROLLED for (int j = 0; j < 4; j++) sums[4 * i + j] = split ? sums[4 * i + j] + each[j] : each[j];
     }

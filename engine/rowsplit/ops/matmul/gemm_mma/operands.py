@@ -6,6 +6,7 @@ from rowsplit.ops.common.launch_context import TENSOR_CORE, LaunchContext, kerne
 from rowsplit.ops.matmul.common.problem import MatmulProblem, Tiles
 from rowsplit.program import Argument, Launch
 
+PACK_ROW = ("matmul/common/load_activations.cl", "matmul/common/rounding.cl", "matmul/gemm_mma/pack_row.cl")
 _LEAST_SPLIT_COLUMNS = 512
 _DETERMINISTIC_ROWS = 16384
 _MOST_SPLITS = 16
@@ -17,7 +18,7 @@ def split_k_count(problem: MatmulProblem, wanted: int) -> int:
     if problem.ctx.limits.deterministic:
         # As many as a step of a few tokens needs, in every bucket.
         rows = sum(part.all_rows for part in problem.parts)
-        wanted = 1 if problem.routing else _DETERMINISTIC_ROWS // rows
+        wanted = 1 if problem.routing else min(8, _DETERMINISTIC_ROWS // rows)
     return max(1, min(wanted, len(problem.columns) // _LEAST_SPLIT_COLUMNS, _MOST_SPLITS))
 
 
@@ -45,6 +46,7 @@ def defines(problem: MatmulProblem, tokens: int, splits: int) -> dict[str, Any]:
         **problem.defines(),
         "BLOCK_SPACE": "__local",
         "WIDTH": tokens,
+        "HALF_TILES": int(problem.gated),
         "SPLIT_K": splits,
         "PITCH": problem.destination(problem.parts[0])[2] if len(problem.served) == 1 else 0,
         "WARPGROUPS": int(problem.ctx.device.is_hopper),
@@ -62,8 +64,7 @@ def pack(problem: MatmulProblem, tiles: Tiles, tokens: int) -> tuple[Launch, tup
         *(
             *TENSOR_CORE,
             "matmul/common/activation_layout.cl",
-            "matmul/common/load_activations.cl",
-            "matmul/common/rounding.cl",
+            *PACK_ROW,
             "matmul/gemm_mma/pack_f16.cl",
         ),
         group_size=512 if columns > 4096 else 256 if columns > 1024 else 128,

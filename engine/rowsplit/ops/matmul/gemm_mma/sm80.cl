@@ -97,6 +97,6 @@ KERNEL matmul(PARTS_ARGUMENTS, __global const uchar *packed, __global const floa
 #define ACCUMULATE(f) accumulate(f, sums, p, up, packed, item_count, capacity, columns, memory)
   WITH_FORMAT(ACCUMULATE);
   const int warp = local_id() / 32, place = (group_id(1) * group_count(0) + group_id(0)) * WARPS + warp;
-  if (SPLIT_K == 1 || reduce_split_k(sums, partials, counters, place, group_id(2)))
+  if (SPLIT_K == 1 || reduce_split_k(sums, partials, counters, place, group_id(2), false))
     warp_epilogue(sums, p, up, residual, factors, (p.group * WARPS + warp) * WARP_ROWS, TILE);
 }

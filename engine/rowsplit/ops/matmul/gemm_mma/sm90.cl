@@ -10,6 +10,9 @@
 #define WEIGHT_STAGE_BYTES (WARPS * TILE_PITCH)
 #define CHUNK_BYTES(f) (CHUNK / (GROUP * BLOCK_GROUPS(f)) * TILE_BLOCK_BYTES(f))
 
+// With many parts, a work-group does a run of jobs, so that it has the parts of one sum one after another.
+#define IN_RUNS (SPLIT_K > 2)
+
 #define WEIGHT_RING (X_STAGES * X_STAGE_BYTES)
 #define MBARRIER(number) (local_address(memory) + WEIGHT_RING + WEIGHT_STAGES * WEIGHT_STAGE_BYTES + (number) * MBARRIER_BYTES)
 #define X_FULL(stage) MBARRIER(stage)
@@ -35,8 +38,9 @@ typedef struct {
 INLINE job job_of(int number, const int whole, const int tiles, const int columns) {
   const int most = WIDTH / TILE_TOKENS, runs = CEIL_DIV(tiles, most), cut = number - whole;
   if (most > 1 && cut >= 0) number = whole + cut / 2;
-  const int tile = number % runs * most + (most > 1 && cut >= 0 ? cut % 2 : 0), own_tiles = LEAST(cut >= 0 ? 1 : most, tiles - tile);
-  const int split = number / runs % SPLIT_K, each = CEIL_DIV(columns / CHUNK, SPLIT_K);
+  const int split = (IN_RUNS ? number : number / runs) % SPLIT_K, run = (IN_RUNS ? number / SPLIT_K : number) % runs;
+  const int tile = run * most + (most > 1 && cut >= 0 ? cut % 2 : 0), own_tiles = LEAST(cut >= 0 ? 1 : most, tiles - tile);
+  const int each = CEIL_DIV(columns / CHUNK, SPLIT_K);
   const job found = {tile, own_tiles, split, number / runs / SPLIT_K * CONSUMERS, split * each, own_tiles ? LEAST(each, columns / CHUNK - split * each) : 0};
   return found;
 }
@@ -84,10 +88,11 @@ KERNEL matmul(PARTS_ARGUMENTS, const uchar *packed, const float *factors, int ca
   const int tiles = CEIL_DIV(counts[count_at], TILE_TOKENS);
 #endif
   const int uncut = CEIL_DIV(tiles, WIDTH / TILE_TOKENS) * SPLIT_K * CEIL_DIV(m_tiles, CONSUMERS);
-  const int last_round = uncut % group_count(0), cut = WIDTH > TILE_TOKENS && 2 * last_round <= group_count(0) ? last_round : 0;
-  const int jobs = uncut + cut;
-  if (local_id() < 2 * (X_STAGES + WEIGHT_STAGES)) init_mbarrier(MBARRIER(local_id()), local_id() < X_STAGES ? 1 : WARPS);
-  group_barrier();
+  const int last_round = uncut % group_count(0), cut = WIDTH > TILE_TOKENS && !IN_RUNS && 2 * last_round <= group_count(0) ? last_round : 0;
+  const int jobs = uncut + cut, own_jobs = CEIL_DIV(jobs, group_count(0));
+  const int first_job = IN_RUNS ? group_id(0) * own_jobs : group_id(0), end_job = IN_RUNS ? LEAST(jobs, first_job + own_jobs) : jobs;
+#define OWN_JOBS int number = first_job; number < end_job; number += IN_RUNS ? 1 : group_count(0)
+  init_mbarriers(MBARRIER(0), 2 * (X_STAGES + WEIGHT_STAGES), X_STAGES, WARPS);
 
   if (warp >= WARPS) {
 #if WIDTH == 256  // The producers are then a whole warpgroup, which hands most of its 168 registers to the other two.
@@ -95,7 +100,8 @@ KERNEL matmul(PARTS_ARGUMENTS, const uchar *packed, const float *factors, int ca
 #endif
     cursor at = {0, 1}, landed = {0, 0};
     if (warp == WARPS && lane < WARPS) {  // A lane copies for the warp of its number.
-      for (int number = group_id(0), copied = 0; number < jobs; number += group_count(0)) {
+      int copied = 0;
+      for (OWN_JOBS) {
         const job own = job_of(number, uncut - cut, tiles, columns);
         CHOOSE_M_TILE(lane);
         const int bytes = which == 0 ? CHUNK_BYTES(FORMAT_0) : which == 1 ? CHUNK_BYTES(FORMAT_1) : CHUNK_BYTES(FORMAT_2);
@@ -112,7 +118,7 @@ KERNEL matmul(PARTS_ARGUMENTS, const uchar *packed, const float *factors, int ca
       }
     } else if (warp == WARPS + 1 && lane == 0) {
       await_previous();
-      for (int number = group_id(0); number < jobs; number += group_count(0)) {
+      for (OWN_JOBS) {
         const job own = job_of(number, uncut - cut, tiles, columns);
         CHOOSE_M_TILE(0);
         const int slab_bytes = 128 * (USED ? item_count : own.tiles * TILE_TOKENS);
@@ -134,7 +140,7 @@ KERNEL matmul(PARTS_ARGUMENTS, const uchar *packed, const float *factors, int ca
   await_previous();
   launch_next();
   cursor x = {0, 0}, weights = {0, 0};
-  ROLLED for (int number = group_id(0); number < jobs; number += group_count(0)) {
+  ROLLED for (OWN_JOBS) {
     const job own = job_of(number, uncut - cut, tiles, columns);
     CHOOSE_M_TILE(warp);
     float sums[WIDTH / 2];
@@ -146,10 +152,17 @@ KERNEL matmul(PARTS_ARGUMENTS, const uchar *packed, const float *factors, int ca
 #define ACCUMULATE(f) \
   (narrow ? accumulate(f, sums, WIDTH / 2, own.chunks, &x, &weights, memory) : accumulate(f, sums, WIDTH, own.chunks, &x, &weights, memory))
     WITH_FORMAT(ACCUMULATE);
-    UNROLLED for (int i = 0; i < WIDTH / TILE_TOKENS; i++) {
-      float *tile_sums = sums + i * TILE_TOKENS / 2;
+    // Two groups that end a job's parts together take its two tiles in opposite orders, so that each adds up one.
+    const bool swaps = WIDTH > TILE_TOKENS && SPLIT_K > 1 && own.tiles == 2 && (IN_RUNS ? group_id(0) : own.split) % 2;
+    UNROLLED for (int i = 0; i < TILE_TOKENS / 2 && WIDTH > TILE_TOKENS && SPLIT_K > 1; i++) {
+      const float first = sums[i], second = sums[WIDTH / 4 + i];
+      sums[i] = swaps ? second : first, sums[WIDTH / 4 + i] = swaps ? first : second;
+    }
+    UNROLLED for (int turn = 0; turn < WIDTH / TILE_TOKENS; turn++) {
+      float *tile_sums = sums + turn * TILE_TOKENS / 2;
+      const int i = turn ^ swaps, place = (m_tile * tiles + own.tile + i) * 4 + warp % 4;
       if (m_tile >= m_tiles || i >= own.tiles) break;
-      if (SPLIT_K > 1 && !reduce_split_k(tile_sums, partials, counters, (m_tile * tiles + own.tile + i) * 4 + warp % 4, own.split)) continue;
+      if (SPLIT_K > 1 && !reduce_split_k(tile_sums, partials, counters, place, own.split, WIDTH == 256 && (turn || own.split > 2))) continue;
       warp_epilogue(tile_sums, p, up, residual, factors + (own.tile + i) * TILE_TOKENS, first_row, items, first_item + i * TILE_TOKENS,
                   LEAST(TILE_TOKENS, all_items - i * TILE_TOKENS));
     }

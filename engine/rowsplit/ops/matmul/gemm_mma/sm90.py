@@ -9,7 +9,7 @@ from rowsplit.program import Launch
 from rowsplit.quant.formats import TILE_ROWS
 
 _M_TILE_ROWS, _MOST_TILE_TOKENS = 64, 128
-_UNITS = 132
+UNITS = 132
 """Split-K is chosen for a whole H100, whatever the device or its part, since it decides a row's bits."""
 _MBARRIERS_BYTES = 256
 
@@ -35,7 +35,7 @@ def tuning_for(ctx: LaunchContext, problem: MatmulProblem) -> Sm90Tuning:
         if problem.routing is not None:
             return 1
         jobs = -(-ctx.rows // tokens) * -(-m_tiles // warpgroups)
-        return operands.split_k_count(problem, _UNITS // jobs)
+        return operands.split_k_count(problem, UNITS // jobs)
 
     tokens = operands.expert_tokens(problem) or max(16, ctx.rows)
     # The more formats a kernel has, the fewer registers are left to keep its multiplies in flight.
@@ -45,7 +45,7 @@ def tuning_for(ctx: LaunchContext, problem: MatmulProblem) -> Sm90Tuning:
         return Sm90Tuning(256, 2, splits(256 if columns > 8192 else 128, 2))
     if tokens >= 128:
         return Sm90Tuning(128, 2, splits(128, 2), x_stages=6)
-    plenty = problem.routing is not None or m_tiles > 2 * _UNITS
+    plenty = problem.routing is not None or m_tiles > 2 * UNITS
     consumers = 4 if plenty and formats == 1 else 2
     return Sm90Tuning(
         tokens, consumers, splits(tokens, consumers), 256, x_stages=2 if tokens == 64 else 3, in_flight=2

@@ -1,7 +1,7 @@
 // Loads the weights of matvec.cl on any GPU: a work-item always has its next span on the way to its registers.
 
-#define LOADER_ARGUMENTS
-#define LOADER_VALUES
+#define NEXT_ARGUMENTS
+#define NEXT
 
 typedef struct {
   uint words[SPAN_WORDS];

@@ -2,24 +2,16 @@
 // each of which holds the spans of some neighbouring slots (see tiling.cl). The ring holds more than registers
 // could, so memory stays busy while the activations are awaited and quantized. Only IN_FLIGHT_BYTES are requested
 // at once, or the activations would queue behind them.
-//
-// When it has no more to copy, the extra warp prefetches pieces of the next matvec's weights into the L2 cache: at
-// memory's pace while this kernel lasts, and then a few for the gap after it. The pieces are spread out, so that
-// the next kernel always has some weights left to read from memory.
 
 #define COPY_SPANS LEAST(SLOTS, MOST_COPY_SPANS)
 #define COPY_BYTES(f) (COPY_SPANS * SPAN_BYTES(f))
-#define MBARRIERS 64  // so many that no warp can wait a whole lap ahead
-#define STAGES(f) LEAST(MBARRIERS / 2, RING_BYTES / COPY_BYTES(f))
-#define IN_FLIGHT(f) LEAST(STAGES(f), CEIL_DIV(IN_FLIGHT_BYTES, COPY_BYTES(f)))
+// A warp's copies are at most two steps apart, so with so many mbarriers it cannot wait a whole lap ahead. More take longer to set up.
+#define MBARRIERS (4 * GROUP_SIZE / (TILE_ROWS * COPY_SPANS))
+#define STAGES(f) LEAST(MBARRIERS, RING_BYTES / COPY_BYTES(f))
+#define IN_FLIGHT(f) LEAST(LEAST(STAGES(f), MBARRIERS / 2), CEIL_DIV(IN_FLIGHT_BYTES, COPY_BYTES(f)))
 #define FULL(copy) (local_address(ring + RING_BYTES) + (copy) % MBARRIERS * MBARRIER_BYTES)
 #define FREE(copy) (FULL(copy) + MBARRIERS * MBARRIER_BYTES)
 #define LAP(copy) ((copy) / MBARRIERS % 2)
-#define PIECE_CYCLES 400
-#define LAST_PIECES 16
-
-#define LOADER_ARGUMENTS , const uchar *next, int next_pieces, int next_stride
-#define LOADER_VALUES , next, next_pieces, next_stride
 
 typedef struct {
   const uchar *ring;
@@ -56,24 +48,14 @@ INLINE uint copy_all(const format f, const uchar *ring, const part p, const part
   return copy;
 }
 
-INLINE void prefetch_next(const format f, const uchar *ring, const uint copies LOADER_ARGUMENTS) {
-  int sent = 0;
-#define SEND() prefetch_bulk(next + (size_t)(sent++ * group_count(0) + group_id(0)) * next_stride, PIECE_BYTES)
-  ROLLED for (uint copy = copies - LEAST(copies, IN_FLIGHT(f)); copy < copies && sent < next_pieces; copy++) {
-    await_mbarrier(FULL(copy), LAP(copy));
-    ROLLED for (int i = 0; i < COPY_BYTES(f) / PIECE_BYTES && sent < next_pieces; i++) SEND();
-  }
-  ROLLED for (uint since = clock(); sent < next_pieces && !phase_ended(FREE(copies - 1), LAP(copies - 1));)
-    if ((uint)clock() - since >= PIECE_CYCLES) since += PIECE_CYCLES, SEND();
-  ROLLED for (const int end = LEAST(next_pieces, sent + LAST_PIECES); sent < end;) SEND();
-}
-
 // Returns whether this work-item multiplies: the extra warp only copies.
-INLINE bool start_loader(const format f, loader *own, const part p, const part up, uchar *ring LOADER_ARGUMENTS) {
+INLINE bool start_loader(const format f, loader *own, const part p, const part up, uchar *ring NEXT_ARGUMENTS) {
   own->ring = ring, own->copies = 0;
-  if (local_id() < 2 * MBARRIERS) init_mbarrier(FULL(0) + local_id() * MBARRIER_BYTES, local_id() < MBARRIERS ? 1 : COPY_SPANS / 2);
-  __syncthreads();
-  if (local_id() == GROUP_SIZE) prefetch_next(f, ring, copy_all(f, ring, p, up) LOADER_VALUES);
+  init_mbarriers(FULL(0), 2 * MBARRIERS, MBARRIERS, COPY_SPANS / 2);
+  if (local_id() == GROUP_SIZE) {
+    const int copies = copy_all(f, ring, p, up);
+    prefetch_pieces(FULL(0), MBARRIERS, copies, IN_FLIGHT(f), COPY_BYTES(f) NEXT);
+  }
   return local_id() < GROUP_SIZE;
 }
 

@@ -2,34 +2,43 @@
 //
 // Slots (see tiling.cl) are summed in order, some rounds later, so that no barrier stalls the loading of
 // weights. The norm's factor is applied last, which takes it off the path to the first multiply.
-// Axis 1 is the item: an expert's slot, or with SEVERAL a token and a slot, each of which is then a GEMV of its own.
+// Axis 0 is the item: an expert's slot, or with SEVERAL a token and a slot, each of which is then a GEMV of its own.
+// So items with one expert read its rows at about the same time, and memory gives them once.
 
 // The row whose slots work-item `item` adds up and stores, counting from round `first`.
 INLINE int row_of(const part p, const int first, const int item) {
   return tile_of(p, first + item / (TILE_ROWS * TEAMS), item / TILE_ROWS % TEAMS) * TILE_ROWS + item % TILE_ROWS;
 }
 
-INLINE void multiply(const format f, const part p, const part up, __global const float *residual,
-                     __global const float *x, __global const float *norm, const float epsilon, __local uchar *memory LOADER_ARGUMENTS) {
+INLINE void multiply(const format f, const part p, const part up, const int own_item, __global const float *residual,
+                     __global const float *x, __global const float *norm, const float epsilon, __local uchar *memory NEXT_ARGUMENTS) {
   __local uint *staged = (__local uint *)memory;
   __local float *partial = (__local float *)(staged + PADDED_COLUMNS / GROUP * STAGED_WORDS);
   __local float *scratch = partial + ROUNDS * MATRICES * GROUP_SIZE;
   const int rounds = CEIL_DIV(CEIL_DIV(p.rows, TILE_ROWS) - p.group, TEAMS * p.groups);
   loader own;
 
-  if (FETCH_EARLY && !start_loader(f, &own, p, up, (__local uchar *)(scratch + GROUP_SIZE) LOADER_VALUES)) return;
+  // What is needed first is requested first. With experts, the kernel before this one has ended.
+  float4 quads[BATCH_QUADS], weights[BATCH_QUADS];
+  if (NORMED) load_batch(weights, norm, 0);
+  if (USED) load_batch(quads, x, 0);
+  if (FETCH_EARLY && !start_loader(f, &own, p, up, (__local uchar *)(scratch + GROUP_SIZE) NEXT)) return;
+  load_grids();
   await_previous();
-  const float squares = stage(staged, x, norm);
-  if (!FETCH_EARLY) start_loader(f, &own, p, up, (__local uchar *)(scratch + GROUP_SIZE) LOADER_VALUES);
+  // The experts' down projection starts later, since it would take memory's bandwidth from this kernel.
+  if (!USED) launch_next();
+  if (!USED) load_batch(quads, x, 0);
+  const float squares = stage(staged, quads, x, weights, norm);
+  if (!FETCH_EARLY) start_loader(f, &own, p, up, (__local uchar *)(scratch + GROUP_SIZE) NEXT);
   const float factor = norm_factor(squares, epsilon, scratch);
 
   for (int first = 0; first < rounds; first += ROUNDS) {
     const int count = LEAST(ROUNDS, rounds - first), items = count * TEAMS * TILE_ROWS;
     // Read now, so that the end of the kernel waits for no memory.
-    float added = local_id() < items ? residual_of(p, residual, group_id(1), row_of(p, first, local_id())) : 0.0f;
+    float added = local_id() < items ? residual_of(p, residual, own_item, row_of(p, first, local_id())) : 0.0f;
     if (first) group_barrier();
     ROLLED for (int turn = first * MATRICES; turn < (first + count) * MATRICES; turn++) {
-      if (turn == rounds * MATRICES - 1) launch_next();
+      if (USED && turn == rounds * MATRICES - 1) launch_next();
       partial[(turn - first * MATRICES) * GROUP_SIZE + local_id()] = turn_sum(f, &own, p, up, turn, staged);
     }
     group_barrier();
@@ -38,8 +47,8 @@ INLINE void multiply(const format f, const part p, const part up, __global const
       __local const float *slots = partial + round * MATRICES * GROUP_SIZE + team * TEAM_SIZE + item % TILE_ROWS;
       float sum = 0.0f, up_sum = 0.0f;
       UNROLLED for (int i = 0; i < SLOTS; i++) sum += slots[i * TILE_ROWS], up_sum += slots[GATED * GROUP_SIZE + i * TILE_ROWS];
-      if (SLOTS < ROUNDS && item >= GROUP_SIZE) added = residual_of(p, residual, group_id(1), row_of(p, first, item));
-      epilogue(p, up, added, group_id(1), row_of(p, first, item), sum * factor, up_sum * factor);
+      if (SLOTS < ROUNDS && item >= GROUP_SIZE) added = residual_of(p, residual, own_item, row_of(p, first, item));
+      epilogue(p, up, added, own_item, row_of(p, first, item), sum * factor, up_sum * factor);
     }
   }
 }
@@ -51,21 +60,22 @@ INLINE void multiply(const format f, const part p, const part up, __global const
 #endif
 
 KERNEL matvec(PARTS_ARGUMENTS, __global const float *x, int x_first, __global const float *norm,
-              float epsilon ONE_TOKEN_EXPERTS TOKEN_ARGUMENTS LOADER_ARGUMENTS) {
+              float epsilon ONE_TOKEN_EXPERTS TOKEN_ARGUMENTS NEXT_ARGUMENTS) {
   LARGE_LOCAL(memory);
-  CHOOSE_PART(group_id(0));
-  if (USED) await_previous();
+  CHOOSE_PART(group_id(1));
+  const int own_item = group_id(0);
 #if SEVERAL
-  const int token = group_id(1) / MOST(USED, 1);
+  const int token = own_item / MOST(USED, 1);
   if (token >= counts[count_at]) {
-    await_previous();
+    if (own_item == 0) await_previous();
     return;
   }
 #else
   const int token = 0, x_pitch = 0, routing_pitch = 0;
 #endif
-  MOVE_TO_SLOT(token * (routing_pitch - USED) + group_id(1));
-  x += SPREAD_ROW(SOURCE_OF(group_id(1)), x_pitch, X_SPREAD);
-#define MULTIPLY(f) multiply(f, p, up, residual, x + x_first, norm, epsilon, memory LOADER_VALUES)
+  if (USED) await_previous();
+  MOVE_TO_SLOT(token * (routing_pitch - USED) + own_item);
+  x += SPREAD_ROW(SOURCE_OF(own_item), x_pitch, X_SPREAD);
+#define MULTIPLY(f) multiply(f, p, up, own_item, residual, x + x_first, norm, epsilon, memory NEXT)
   WITH_FORMAT(MULTIPLY);
 }

@@ -8,7 +8,7 @@
 #define OWN_SLOT (local_id() / TILE_ROWS % SLOTS)
 
 // `from` is where the span begins.
-INLINE void fetch_span(const format f, uint *words, __global const uchar *from, const int span) {
+INLINE void fetch_span(const format f, uint *words, WEIGHT_SPACE const uchar *from, const int span) {
   const int blocks = row_blocks(f, COLUMNS);
   UNROLLED for (int i = 0; i < SPAN_BLOCKS(f); i++) {
     // Past the row's end the staged activations are zero, so any finite block will do.
@@ -44,9 +44,10 @@ INLINE float add_group(const format f, const block b, const int group, __local c
   int dot = 0;
   UNROLLED for (int side = 0; side < 2; side++) {
     const uint4 x = ((__local const uint4 *)staged)[side];
-    dot = dot_codes(f, codes(f, b, group, side, 0), x.x, dot_codes(f, codes(f, b, group, side, 1), x.y, dot));
-    dot = dot_codes(f, codes(f, b, group, side, 2), x.z, dot_codes(f, codes(f, b, group, side, 3), x.w, dot));
+    const uint each[4] = {x.x, x.y, x.z, x.w};
+    UNROLLED for (int quad = 0; quad < 4; quad++) dot = dot_codes(f, codes(f, b, group, side, quad) << RAISED_BITS(f, group), each[quad], dot);
     if (GROUP_SCALES(f) == 1 && side == 0) continue;
+    dot >>= RAISED_BITS(f, group);
     const float x_sum = GROUP_SCALES(f) == 1 ? scales.w : side ? scales.z : scales.y;
     const float centred = ZERO(f) && !CENTRED_FIRST(f) ? mul_add((float)-ZERO(f), x_sum, (float)dot) : (float)dot;
     sum = add_scaled_dot(f, scale(f, b, group, side) * centred, minimum(f, b, group, side), x_sum, scales.x, sum);
@@ -58,7 +59,7 @@ INLINE float add_group(const format f, const block b, const int group, __local c
 INLINE float add_span(const format f, const uint *words, const int span, __local const uint *staged, float sum) {
   UNROLLED for (int group = 0; group < SPAN_GROUPS(f); group++)
     sum = add_group(f, words + group / BLOCK_GROUPS(f) * BLOCK_WORDS(f), group % BLOCK_GROUPS(f),
-                    staged + (span * SPAN_GROUPS(f) + group) * STAGED_WORDS, sum);
+                    staged + (span * SPAN_GROUPS(f) + group) * INTERLEAVED * STAGED_WORDS, sum);
   return sum;
 }
 
