@@ -188,7 +188,15 @@ class TestEveryTransport:
         first.result()
         # The last group had not begun the first step when the first group ended its share of the second.
         spans = second.result().results[0]
-        exchanging = ("exchange", "fence", "copy_rows", "push_rows", "exchange_packets", "exchange_rows")
+        exchanging = (
+            "exchange",
+            "fence",
+            "copy_rows",
+            "push_rows",
+            "pull_rows",
+            "exchange_packets",
+            "exchange_rows",
+        )
         assert max(end for kind, *_, end in spans if kind not in exchanging) < resumed, spans
 
     def test_a_peer_that_never_arrives_is_named_to_every_waiter(self, rig, monkeypatch):

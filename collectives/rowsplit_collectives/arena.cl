@@ -11,6 +11,9 @@ KERNEL fence(__global uint *fences, __global uint *fence_table, __global const u
 ) {
   const uint sequence = base[base_at] + index;
   const ulong peers = (ulong)(uint)peers_high << 32 | (uint)peers_low;
+#if INBOXES
+  const detour around = detour_of(inboxes);
+#endif
   launch_next();
   await_previous();
 #if INBOXES
@@ -25,6 +28,9 @@ KERNEL fence(__global uint *fences, __global uint *fence_table, __global const u
   for (int peer = local_id(); peer < 63 && peers >> peer != 0; peer += GROUP_SIZE) {
     if (!(peers >> peer & 1)) continue;
     __global uint *theirs = fences + (1 + peer) * LINE_WORDS + SEQUENCE;
+#if INBOXES
+    theirs += distance_from(around, peer) / 4;
+#endif
     for (uint spins = 1; (int)(load_acquire(theirs) - sequence) < 0 && keeps_waiting(spins, fence_table, rank, peer); spins++) {}
   }
   group_barrier();
@@ -57,5 +63,17 @@ KERNEL push_rows(__global const ulong *inboxes, __global const uint4 *from, __gl
     for (int at = start + group_id(0) * GROUP_SIZE + local_id(); at < stop; at += group_count(0) * GROUP_SIZE)
       to[row + at] = from[row + at];
   }
+}
+
+// As copy_rows, from what `sender` has pushed to a slot.
+KERNEL pull_rows(__global uint4 *to, __global const uint4 *slot, __global const int *counts, int count_at,
+                 int start, int stop, int pitch, __global const ulong *inboxes, int sender) {
+  slot += distance_from(detour_of(inboxes), sender) / 16;
+  launch_next();
+  await_previous();
+  if (group_id(1) >= counts[count_at]) return;
+  const size_t row = (size_t)group_id(1) * pitch;
+  for (int at = start + group_id(0) * GROUP_SIZE + local_id(); at < stop; at += group_count(0) * GROUP_SIZE)
+    to[row + at] = slot[row + at];
 }
 #endif

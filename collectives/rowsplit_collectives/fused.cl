@@ -27,7 +27,12 @@ INLINE void find_copies(long *distances, __global const ulong *inboxes, const in
   EACH_RANK(i) distances[i] = INBOXES ? (long)(inboxes[first_rank + i] - inboxes[first_rank + own]) : 0;
 }
 
+// How far from this rank's copy of a slot member i's writes land. It needs a `detour` named `around`.
+#define FROM(i) distance_from(around, first_rank + (i))
+
 // Whether what goes to all peers must be written for peer i, and has not been for an earlier one.
 INLINE bool needs_copy(const long *distances, const int i, const int own) {
-  return i != own && (i == (own == 0) || distances[i] != distances[own == 0 ? 1 : 0]);
+  bool is_new = i != own;
+  EACH_RANK(earlier) is_new &= earlier >= i || earlier == own || distances[earlier] != distances[i];
+  return is_new;
 }

@@ -2,12 +2,20 @@
 //
 // A packet is three floats and a check word, made of them and of the exchange's tag. A reader polls the packet until
 // the check holds, so neither an old packet nor one that has half arrived is taken. Axis 1 is the row.
+//
+// Where ranks sum through memory that they share, every rank reading every addend may fill the link. Then they take turns
+// to sum a work-group's packets, and the others read only that sum, which takes a second trip and changes no bit.
+
+#define MOST_ADDEND_READS 24  // by all ranks, of all rows
+#define LINE_PACKETS 8
+#define LINES(floats) CEIL_DIV((floats) / 3, LINE_PACKETS)
 
 INLINE uint check_of(const uint *packet, const uint tag) { return tag ^ packet[0] * 0x85ebca6bu + packet[1] * 0xc2b2ae35u + packet[2] * 0x27d4eb2fu; }
 
 KERNEL exchange_packets(FUSED_ARGUMENTS) {
   const int edges[] = EDGES, row = group_id(1), first = group_id(0) * GROUP_SIZE + local_id(), stride = group_count(0) * GROUP_SIZE;
   const uint tag = TAG;
+  const detour around = detour_of(inboxes);
   const bool is_live = row < counts[count_at];
   int starts[RANKS], lengths[RANKS], own_start = 0, own_length = 0, longest = 0;
   long distances[RANKS];
@@ -17,13 +25,18 @@ KERNEL exchange_packets(FUSED_ARGUMENTS) {
     longest = MOST(longest, lengths[i]);
   }
   find_copies(distances, inboxes, first_rank, own);
-  buffer += (size_t)row * pitch, slot += (size_t)row * (pitch / 3 + RANKS) * 16;
+  buffer += (size_t)row * pitch, slot += (size_t)row * (LINES(pitch) + RANKS) * LINE_PACKETS * 16;
+  const bool is_crowded = RANKS > 2 && (!INBOXES || inboxes[IS_ANY_SHARED]);
+  const bool takes_turns = SUMS && is_crowded && RANKS * (RANKS - 1) * counts[count_at] > MOST_ADDEND_READS;
+  const int summer = takes_turns ? group_id(0) % RANKS : own;
+#define IS_AWAITED(i) ((i) != own && (summer == own || summer == (i)))
   launch_next();
   await_previous();
   if (!is_live) return;
 
-#define PACKET(start, rank, k) (slot + ((start) / 3 + (rank) + (k)) * 16)
-  for (int k = first; 3 * k < own_length; k += stride) {
+#define PACKET(start, rank, k) (slot + ((LINES(start) + (rank)) * LINE_PACKETS + (k)) * 16)
+#define ARRIVAL(i, k) (PACKET(starts[i], i, k) + FROM(i))
+  for (int k = first; 3 * k < own_length && !(takes_turns && summer == own); k += stride) {
     uint packet[4];
     UNROLLED for (int j = 0; j < 3; j++) packet[j] = as_uint(buffer[own_start + LEAST(3 * k + j, own_length - 1)]);
     packet[3] = check_of(packet, tag);
@@ -33,11 +46,11 @@ KERNEL exchange_packets(FUSED_ARGUMENTS) {
   const ulong began = first + row == 0 ? now_ns() : 0;
   // In memory that they share, the polls of many ranks would crowd the link. So one work-item polls for each peer, and
   // then all try an ordinary load, which is cheaper.
-  const bool is_gated = RANKS > 2 && GROUP_SIZE > 1 && distances[own == 0 ? 1 : 0] == 0;
+  const bool is_gated = is_crowded && GROUP_SIZE > 1 && !(takes_turns && summer == own);
   if (is_gated) {
-    EACH_RANK(i) if (local_id() == 32 * i && i != own && 3 * (first - local_id()) < lengths[i]) {
+    EACH_RANK(i) if (local_id() == 32 * i && IS_AWAITED(i) && 3 * (first - local_id()) < lengths[i]) {
       uint packet[4], spins = 0;
-      do load_uncached(packet, PACKET(starts[i], i, first - local_id()));
+      do load_uncached(packet, ARRIVAL(i, first - local_id()));
       while (packet[3] != check_of(packet, tag) && keeps_waiting(++spins, fence_table, first_rank + own, first_rank + i));
     }
     group_barrier();
@@ -49,26 +62,30 @@ KERNEL exchange_packets(FUSED_ARGUMENTS) {
       const int at = LEAST(3 * k + j, longest - 1);
       added[j] = extra ? extra[(size_t)row * extra_pitch + at] : -0.0f, own_addend[j] = buffer[own_start + at];
     }
-    EACH_RANK(i) missing |= (uint)(i != own && 3 * k < lengths[i]) << i;
+    EACH_RANK(i) missing |= (uint)(IS_AWAITED(i) && 3 * k < lengths[i]) << i;
     for (uint spins = 1; missing; spins++) {
       int peer = 0;
       EACH_RANK(i) {
         if (!(missing >> i & 1)) continue;
-        if (is_gated && spins == 1) load_four(packets[i], PACKET(starts[i], i, k));
-        else load_uncached(packets[i], PACKET(starts[i], i, k));
+        if (is_gated && spins == 1) load_four(packets[i], ARRIVAL(i, k));
+        else load_uncached(packets[i], ARRIVAL(i, k));
       }
       EACH_RANK(i) if (missing >> i & 1 && packets[i][3] == check_of(packets[i], tag)) missing ^= 1u << i;
       EACH_RANK(i) if (missing >> i & 1) peer = i;
       if (missing && !keeps_waiting(spins, fence_table, first_rank + own, first_rank + peer)) return;
     }
+    uint sums[4];
     UNROLLED for (int j = 0; j < 3; j++) {
       float sum = -0.0f;
       EACH_RANK(i) {
-        if (SUMS) sum += i == own ? own_addend[j] : as_float(packets[i][j]);
+        if (SUMS) sum += IS_AWAITED(i) ? as_float(packets[i][j]) : summer == own ? own_addend[j] : -0.0f;
         else if (i != own && 3 * k + j < lengths[i]) buffer[starts[i] + 3 * k + j] = as_float(packets[i][j]);
       }
       if (SUMS && 3 * k + j < longest) out[(size_t)row * (pitch / RANKS) + 3 * k + j] = added[j] + sum;
+      sums[j] = as_uint(sum);
     }
+    sums[3] = check_of(sums, tag);
+    EACH_RANK(i) if (takes_turns && summer == own && needs_copy(distances, i, own)) store_uncached(PACKET(own_start, own, k) + distances[i], sums);
   }
   if (first + row == 0) add_to(waited, now_ns() - began);
 }

@@ -2,46 +2,10 @@
 // flags of its own, so some rows are read while others are written and the link works in both directions.
 //
 // With SUMS it is a reduce-scatter and an all-gather: each rank sums its shard of the addends, and sends that on.
-//
-// The wire format comes from the file before this one. It turns UNIT floats into UNIT_WORDS words with `encode`, and
-// back with `decode`. If SCALED, those take the exponent of the largest float that a rank sends, which its flag carries.
+// A flag also carries the exponent of a SCALED wire format (see row_units.cl).
 
 #define PHASES 2
 #define FLAG(phase, rank) ((__global ulong *)flags + ((size_t)row * PHASES + (phase)) * RANKS + (rank))
-#define EACH_UNIT(unit, floats) for (int unit = local_id(); unit < (floats) / UNIT; unit += GROUP_SIZE)
-
-INLINE void read_floats(float *values, __global const float *from) {
-  UNROLLED for (int i = 0; i < UNIT; i += 4) {
-    const float4 four = *(__global const float4 *)(from + i);
-    values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
-  }
-}
-
-INLINE void write_floats(__global float *to, const float *values) {
-  UNROLLED for (int i = 0; i < UNIT; i += 4) *(__global float4 *)(to + i) = make_float4(values[i], values[i + 1], values[i + 2], values[i + 3]);
-}
-
-// A piece of `units` units lies in planes, so that neighbouring work-items move neighbouring bytes.
-INLINE void send_unit(__global uchar *piece, const int units, const int unit, const uint *words) {
-  UNROLLED for (int i = 0; i < UNIT_WORDS / 4; i++) ((__global uint4 *)piece)[i * units + unit] = make_uint4(words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]);
-  if (UNIT_WORDS % 4) ((__global uint *)piece)[(UNIT_WORDS - 1) * units + unit] = words[UNIT_WORDS - 1];
-}
-
-INLINE void receive_unit(uint *words, __global const uchar *piece, const int units, const int unit) {
-  UNROLLED for (int i = 0; i < UNIT_WORDS / 4; i++) load_four(words + 4 * i, piece + (i * units + unit) * 16);
-  if (UNIT_WORDS % 4) words[UNIT_WORDS - 1] = ((__global const uint *)piece)[(UNIT_WORDS - 1) * units + unit];
-}
-
-INLINE int exponent_of(__global const float *from, const int floats, __local float *scratch) {
-  if (!SCALED) return 0;
-  uint top = 0;
-  EACH_UNIT(unit, floats) {
-    float values[UNIT];
-    read_floats(values, from + unit * UNIT);
-    UNROLLED for (int i = 0; i < UNIT; i++) top = MOST(top, as_uint(values[i]) & 0x7fffffffu);
-  }
-  return (int)group_most((float)(top >> 23), scratch);
-}
 
 // Publishes all that the work-group has sent for this row, and waits until every peer has too.
 #define MEET(phase, exponent)                                                                                                     \
@@ -53,7 +17,7 @@ INLINE int exponent_of(__global const float *from, const int floats, __local flo
     group_barrier();                                                                                                              \
     for (int i = local_id(); i < RANKS; i += GROUP_SIZE) {                                                                        \
       ulong flag = exponent;                                                                                                      \
-      for (uint spins = 1; i != own && (flag = load_acquire_wide(FLAG(phase, i))) >> 32 != tag; spins++)                          \
+      for (uint spins = 1; i != own && (flag = load_acquire_wide(FLAG(phase, i) + FROM(i) / 8)) >> 32 != tag; spins++)            \
         if (!keeps_waiting(spins, fence_table, first_rank + own, first_rank + i)) break;                                          \
       exponents[i] = (int)flag;                                                                                                   \
     }                                                                                                                             \
@@ -66,6 +30,7 @@ KERNEL exchange_rows(FUSED_ARGUMENTS) {
   LOCAL_ARRAY int exponents[RANKS];
   const int edges[] = EDGES, rows = counts[count_at], addend_pitch = SUMS ? pitch / RANKS : 0;
   const uint tag = TAG;
+  const detour around = detour_of(inboxes);
   int own_start = 0, own_length = 0;
   long distances[RANKS];
   EACH_RANK(i) if (i == own) own_start = edges[i], own_length = edges[i + 1] - edges[i];
@@ -90,7 +55,7 @@ KERNEL exchange_rows(FUSED_ARGUMENTS) {
     // The shard's sum takes the place of this rank's addend.
     EACH_UNIT(unit, own_length) {
       float sums[UNIT];
-      EACH_RANK(i) if (i != own) receive_unit(words[i], PIECE(i, own_start), own_length / UNIT, unit);
+      EACH_RANK(i) if (i != own) receive_unit(words[i], PIECE(i, own_start) + FROM(i), own_length / UNIT, unit);
       EACH_RANK(i) {
         if (i == own) read_floats(values, own_row + own_start + unit * UNIT);
         else decode(values, words[i], exponents[i]);
@@ -110,7 +75,7 @@ KERNEL exchange_rows(FUSED_ARGUMENTS) {
     EACH_RANK(i) longest = MOST(longest, edges[i + 1] - edges[i]);
     EACH_UNIT(unit, longest) {
 #define HAS(i) (unit * UNIT < edges[(i) + 1] - edges[i])
-      EACH_RANK(i) if (i != own && HAS(i)) receive_unit(words[i], PIECE(i, edges[i]), (edges[i + 1] - edges[i]) / UNIT, unit);
+      EACH_RANK(i) if (i != own && HAS(i)) receive_unit(words[i], PIECE(i, edges[i]) + FROM(i), (edges[i + 1] - edges[i]) / UNIT, unit);
       EACH_RANK(i) {
         const int at = edges[i] + unit * UNIT;
         if (!HAS(i) || (i == own && !SUMS)) continue;

@@ -38,7 +38,11 @@ class Exchange:
     """The members all work in one copy of the buffer, so only the fence is needed."""
     shards: Mapping[int, tuple[int, int]] = field(default_factory=dict)
     """If given, each receiver gets only these bytes of each piece."""
+    by_sender: bool = False
+    """A receiver gets each sender's piece by itself, since they may have come by different ways."""
     fused: bool = False
+    in_parcel: bool = False
+    """Of a fused one: it is in three kernels, and may run beside others (see parcels.cl)."""
 
     def wanted(self, sender: int, receiver: int) -> tuple[int, int]:
         start, stop = self.pieces[sender]
@@ -79,6 +83,8 @@ class Get(msgspec.Struct, frozen=True, tag=True):
     start: int
     stop: int
     pitch_bytes: int
+    sender: int | None = None
+    """Whose bytes they are, in an exchange `by_sender`."""
 
 
 Action = Fence | Put | SendRecv | Get
@@ -148,9 +154,11 @@ def schedule(exchanges: Sequence[Exchange], domains: Sequence[Sequence[int]] = (
         # one before. The first exchange of a batch has no such fence before it, so it adds one.
         turn = turns.get((members, exchange.batch), 0)
         turns[members, exchange.batch] = turn + 1
-        rows, in_packets = exchange.max_rows, exchange.fused and exchange.max_rows <= PACKET_ROWS
-        if in_packets:
-            slot = reserve(members, turn, "packets", (exchange.pitch_bytes // 12 + len(members)) * 16 * rows)
+        rows = exchange.max_rows
+        if in_packets := exchange.fused and not exchange.in_parcel and rows <= PACKET_ROWS:
+            # Each member's packets begin on a cacheline, which holds eight.
+            lines = -(-(exchange.pitch_bytes // 12) // 8) + len(members)
+            slot = reserve(members, turn, "packets", 128 * lines * rows)
         else:
             slot = reserve(members, turn, "rows", exchange.pitch_bytes * rows)
 
@@ -172,10 +180,16 @@ def schedule(exchanges: Sequence[Exchange], domains: Sequence[Sequence[int]] = (
         for rank, fence in barrier(members).items():
             actions[rank].append(fence)
         for rank in exchange.receivers:
-            missing = _merged([exchange.wanted(sender, rank) for sender in exchange.pieces if sender != rank])
-            actions[rank] += [Get(slot, start, stop, exchange.pitch_bytes) for start, stop in missing]
+            actions[rank] += _gets(exchange, slot, rank)
         planned.append(actions)
     return Schedule(planned, fused, openings, slot_bytes, [members for members, *_ in slots], fences)
+
+
+def _gets(exchange: Exchange, slot: int, rank: int) -> list[Get]:
+    missing = {sender: exchange.wanted(sender, rank) for sender in exchange.pieces if sender != rank}
+    if exchange.by_sender:
+        return [Get(slot, *piece, exchange.pitch_bytes, sender) for sender, piece in missing.items()]
+    return [Get(slot, *piece, exchange.pitch_bytes) for piece in _merged(list(missing.values()))]
 
 
 def _send_recvs(exchange: Exchange, slot: int, domain_of: Mapping[int, int]) -> dict[int, SendRecv]:

@@ -20,7 +20,7 @@ FENCES = "fences"
 WAITED = "waited"
 """The nanoseconds that fused exchanges have waited, as a 64-bit count."""
 INBOXES = "inboxes"
-"""The address of each rank's inbox, as 64-bit words."""
+"""Where kernels find the ranks' inboxes (see the collectives' inboxes.py)."""
 EXPERT_TABLES = "expert_tables"
 """The state of the expert cache. It begins with its hits and its look-ups, as 64-bit counts."""
 TABLE_HEADER_BYTES = 128

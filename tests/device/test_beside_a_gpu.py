@@ -3,6 +3,7 @@
 Slices of one GPU are put in separate workers, where they take the path of separate GPUs, slowly.
 """
 
+import re
 from contextlib import closing
 from pathlib import Path
 
@@ -24,16 +25,17 @@ def separate_slices(patch):
     patch.setattr(sessions, "KINDS_SLICED_IN_ONE_WORKER", ())
 
 
-def spoil_handles(patch):
+def spoil_handles(patch, ranks):
     """The driver itself then refuses to open them, as it does between GPUs with no peer access."""
-    arrived = Supervisor._arrived
+    gather = Supervisor._gather
 
-    def spoiled(supervisor, ranks, given):
-        if isinstance(given.get(0), list) and isinstance(given[0][0], str):
-            given[0][0] = "00" * 64
-        arrived(supervisor, ranks, given)
+    def spoiled(supervisor, part):
+        for rank, (value, why) in part.offers.items():
+            if rank in ranks and re.fullmatch("[0-9a-f]{128}", value):
+                part.offers[rank] = "00" * 64, why
+        gather(supervisor, part)
 
-    patch.setattr(Supervisor, "_arrived", spoiled)
+    patch.setattr(Supervisor, "_gather", spoiled)
 
 
 @pytest.fixture(scope="module")
@@ -45,11 +47,10 @@ def three_workers(tmp_path_factory):
         yield rig
 
 
-@pytest.fixture(params=["peer memory", "refused"])
+@pytest.fixture(params=[(), (0,), (0, 1, 2)], ids=["peer memory", "one refuses", "refused"])
 def rig(request, three_workers, monkeypatch):
-    three_workers.refused = request.param == "refused"
-    if three_workers.refused:
-        spoil_handles(monkeypatch)
+    three_workers.refusing = request.param
+    spoil_handles(monkeypatch, request.param)
     failures = request.session.testsfailed
     yield three_workers
     # A supervisor that has failed would fail every later test in the same words.
@@ -68,7 +69,8 @@ def test_inboxes_are_in_peer_memory_unless_that_is_refused(rig):
     rig.load(SPLITS["row, unequal"])
     assert len({rig.supervisor.pid(rank) for rank in range(3)}) == 3
     for link in links(rig.supervisor):
-        assert link.in_peer_memory != rig.refused and bool(link.peer_refusal) == rig.refused, link
+        assert link.in_peer_memory == (len(rig.refusing) < 3), link
+        assert bool(link.peer_refusal) == bool(rig.refusing), link
     rig.run(inputs(2))
 
 

@@ -1,17 +1,25 @@
 """The transports within one host, on three slices of the device under test."""
 
+import sys
 from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import pytest
 
-from exchange_suite import Rig, TestEveryTransport  # noqa: F401
+from exchange_suite import SPLITS, Rig, TestEveryTransport, inputs  # noqa: F401
+from rowsplit.lower import fused_exchanges
 
+# What `peer` chooses. A CPU has no peer memory, so there this is the fallback to host memory.
+INBOXES = {"near": False, "on_device": False, "inboxes": True}
+MIXED = "peer for some pairs, in halves"
 TRANSPORTS = {
     "arena, in place": ("arena", {}),
     "host": ("host", {}),
-    # What `peer` chooses. A CPU has no peer memory, so there this is the fallback to host memory.
-    "peer": ("arena", {"near": False, "on_device": False, "inboxes": True}),
+    "peer": ("arena", INBOXES),
     "staged": ("staged", {}),
+    MIXED: ("arena", {**INBOXES, "halves_above": 8}),
 }
 
 
@@ -21,5 +29,27 @@ def rig(request, target, tmp_path_factory):
     if transport != "staged" and target.device.startswith("gpu") and target.driver == "opencl":
         pytest.skip("a GPU under OpenCL has no arena")
     options = {"devices": target.spec("@/3"), "driver": target.driver, "transport": transport}
-    with closing(Rig(tmp_path_factory.mktemp("rig"), changes, **options)) as rig:
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        closing(Rig(tmp_path_factory.mktemp("rig"), changes, **options)) as rig,
+    ):
+        if request.param == MIXED:
+            # Workers inherit all of the path but its first entry.
+            patch.setattr(
+                sys, "path", [sys.path[0], str(Path(__file__).with_name("one_pair")), *sys.path[1:]]
+            )
         yield rig
+
+
+@pytest.mark.parametrize(("split", "bits"), [("row, unequal", 8), ("tensor, unequal", 32)])
+def test_a_step_in_halves_gives_the_bits_of_a_whole_one(rig, monkeypatch, split, bits):
+    if not rig.transport.halves_above:
+        pytest.skip("this transport runs whole steps")
+    monkeypatch.setattr(fused_exchanges, "wire_bits", lambda *_: bits)
+    outputs = []
+    for above in (0, 8):
+        monkeypatch.setattr(rig, "transport", replace(rig.transport, halves_above=above))
+        rig.load(SPLITS[split])
+        outputs.append([rig.submit(x).result().payload for x in inputs(4)])
+    assert outputs[0] == outputs[1] and np.isfinite(np.frombuffer(b"".join(outputs[0]), np.float32)).all()
+    assert all(status.peer_refusal and not status.broken_guards for status in rig.supervisor.statuses())

@@ -14,7 +14,7 @@ import pytest
 from rowsplit.device import Survey
 from rowsplit.drivers.binary_cache import BinaryCache
 from rowsplit.drivers.compile_targets import intel_target_names, parse_target
-from rowsplit.drivers.kernel_source import opencl_options, source_of
+from rowsplit.drivers.kernel_source import module_of, opencl_options, source_of
 from rowsplit.errors import DeviceError
 from rowsplit.gguf.header import read_header
 from rowsplit.harness.kernel_sample import kernel_sample
@@ -57,6 +57,20 @@ def ocloc(need):
 def layer_of_8b(tmp_path_factory):
     shape = {"layers": 1, "embed": 4096, "ffn": 14336, "heads": 32, "kv_heads": 8, "head_dim": 128}
     return write_model(tmp_path_factory.mktemp("8b") / "m.gguf", weights=False, type_name="Q4_K", **shape)
+
+
+@pytest.mark.parametrize(("target", "split", "cards"), [("sm_75", "row", 2), ("sm_120", "tensor", 4)])
+def test_geforce_cards_prefill_in_halves_and_their_exchanges_compile(
+    layer_of_8b, tmp_path, target, split, cards
+):
+    pytest.importorskip("cuda.bindings")
+    chosen, options = parse_target(f"nvidia:{target}"), Options(f"gpu[0-{cards - 1}]", split)
+    found = Survey(tuple(replace(chosen.device, name=f"gpu{number}") for number in range(cards)))
+    plan = plan_fixed(build_model(read_header(layer_of_8b)), options, build_topology(options, found))
+    kernels = [kernel for kernel in plan.lowered.programs[0].kernels if "/ops/" not in kernel.files[-1]]
+    assert {"halve_step", "carry_parcel", "exchange_packets", "pull_rows"} <= {k.entry for k in kernels}
+    for module in set(map(module_of, kernels)):
+        chosen.compile(module, BinaryCache(tmp_path))
 
 
 @pytest.mark.usefixtures("ocloc")

@@ -27,13 +27,26 @@ QUEUE = SimpleNamespace(
 )
 
 
-@pytest.mark.parametrize(("trouble", "words"), [(None, None), ("refused", "NO_PEER"), ("lost", "not arrive")])
-def test_every_inbox_is_reached_by_all_and_freed_only_once_closed(monkeypatch, trouble, words):
+CASES = {
+    "granted": (None, {}, None),
+    "refused": ("refused", {(0, 2), (1, 2), (2, 0), (2, 1)}, "NO_PEER"),
+    "lost": ("lost", {(0, 2), (1, 2), (2, 0), (2, 1)}, "not arrive"),
+    "refused one way": ("refused", {(2, 0), (2, 1)}, "NO_PEER"),
+    "lost one way": ("lost", {(0, 2), (1, 2)}, "not arrive"),
+}
+"""What goes wrong, between which writers and readers, and the words that say so."""
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_inbox_is_reached_by_all_and_freed_only_once_closed(monkeypatch, case):
+    trouble, pairs, words = CASES[case]
+    some_granted = len(pairs) < 4
     events, given, barrier = [], {}, threading.Barrier(len(WORKERS), timeout=10)
 
     class PeerMemory:
         def __init__(self, device):
-            self.trouble = trouble if device.name == "gpu1" else None
+            writers = WORKERS[int(device.name[-1])]
+            self.trouble = trouble if any(writer in writers for writer, _ in pairs) else None
 
         def allocate(self, size_bytes):
             events.append(ctypes.create_string_buffer(size_bytes))
@@ -59,13 +72,23 @@ def test_every_inbox_is_reached_by_all_and_freed_only_once_closed(monkeypatch, t
         shared, own = SharedMemory(descriptor, all_gather), WORKERS[number]
         device = Device(f"gpu{number}", "gpu", "cuda", "", 1, 1, 1, 1, 1)
         views = shared.map(device, [QUEUE], [Program(rank, {}, (), {}, ARENA, {}) for rank in own], 0)
-        assert shared.in_peer_memory == (trouble is None) and (not words or words in shared.refusal)
+        assert shared.in_peer_memory == some_granted and (not words or words in shared.refusal)
         barrier.wait()
         for rank, view in zip(own, views, strict=True):
-            for address in view.inboxes.values():
+            for address in view.routes.inboxes.values():
                 QUEUE.write(address, bytes([rank + 1]), SIZE - 3 + rank)
         barrier.wait()
-        seen = [QUEUE.read(view.on_device, SIZE)()[-3:] for view in views]
+        seen = []
+        for rank, view in zip(own, views, strict=True):
+            routes = view.routes
+            assert {(writer, rank) for writer in routes.detoured} == {
+                pair for pair in pairs if pair[1] == rank and some_granted
+            }
+            assert routes.is_any_shared == bool(pairs)
+            places = [
+                view.on_device + routes.detour_bytes * (writer in routes.detoured) for writer in range(3)
+            ]
+            seen.append(bytes(QUEUE.read(at, SIZE)()[SIZE - 3 + writer] for writer, at in enumerate(places)))
         shared.release()
         return seen
 

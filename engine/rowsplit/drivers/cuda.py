@@ -248,7 +248,8 @@ class Queue:
         # A graph ends only with all of its branches.
         capture([Join(number) for number in ends], self._stream)
         graph = call(cu.cuStreamEndCapture, self._stream)
-        flags = cu.CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY if host else 0
+        branches = any(isinstance(step, Branch) for step in steps)
+        flags = cu.CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY if branches else 0
         executable = call(cu.cuGraphInstantiate, graph, int(flags))
         call(cu.cuGraphDestroy, graph)
         self._undo.append((cu.cuGraphExecDestroy, executable))

@@ -7,9 +7,12 @@ from itertools import pairwise
 
 from rowsplit.device import Device
 from rowsplit.lower import fused_exchanges
-from rowsplit.lower.exchanges import Transport, batch_name, exchange, exchange_steps, moved
+from rowsplit.lower.exchanges import Transport, batch_name, exchange, exchange_launches, exchange_steps, moved
 from rowsplit.lower.fuse import Unit
+from rowsplit.lower.halves import first_half_rows
+from rowsplit.lower.parcels import PARCELS, Parcel, in_parcel, parcel_launches
 from rowsplit.ops import add
+from rowsplit.ops.common.builder import BODY
 from rowsplit.ops.common.launch_context import LaunchContext, pitch
 from rowsplit.ops.common.step_metadata import STEP
 from rowsplit.program import ProgramStep
@@ -49,13 +52,35 @@ class ExchangeSchedule:
                     first = len(exchanges)
                     exchanges += self._exchanges(transfer, rows)
                     self._numbers[transfer, rows] = range(first, len(exchanges))
+        self.parcel_bytes = max((e.pitch_bytes * e.max_rows for e in exchanges if e.in_parcel), default=0)
         self.schedule = schedule(exchanges, [ranks for ranks, _ in transport.domains])
 
     def buckets(self, section: str) -> list[int]:
         """The row counts that exchanges are scheduled for. Every session changes batch at each of them."""
         most_rows = self._most_rows(section)
         by_size = most_rows > PACKET_ROWS and self._differs_by_size
-        return [PACKET_ROWS, most_rows] if by_size else [most_rows]
+        whole = [self._transport.halves_above] if self.is_halved(section, most_rows) else []
+        return sorted({PACKET_ROWS, *whole, most_rows}) if by_size else [most_rows]
+
+    def is_halved(self, section: str, rows: int) -> bool:
+        """Whether this bucket runs as two halves."""
+        return section == BODY and 0 < self._halves_above < min(rows, self._most_rows(section))
+
+    def has_parcels(self, transfer: Transfer, rows: int) -> bool:
+        return self.is_halved(transfer.section, rows) and self._fuses(transfer)
+
+    def parcels(self, ctx: LaunchContext, transfer: Transfer, summing: Unit | None) -> list[Parcel]:
+        """The session's part for each half. They do the work of `summing`."""
+        transport, rows = self._transport.between(transfer.members), first_half_rows(ctx.rows)
+        bits, found = self._wire_bits(ctx, transfer), []
+        for name, number in zip(PARCELS, self._numbers[transfer, self._rows(ctx)], strict=True):
+            fused, actions = self.schedule.fused[number], self.schedule.actions[number][ctx.rank]
+            parcel = parcel_launches(
+                ctx, transfer, fused, summing, bits, name, rows, inboxes=transport.inboxes
+            )
+            fences = exchange_launches(ctx, transport, actions, name, transfer.value.name)
+            found.append(replace(parcel, pack=(*fences, *parcel.pack)))
+        return found
 
     def opening(self, ctx: LaunchContext) -> Sequence[ProgramStep]:
         """What a session does before anything else in this bucket."""
@@ -78,11 +103,8 @@ class ExchangeSchedule:
             for number in numbers
         )
         if fused := self.schedule.fused.get(numbers[0]):
-            bits = fused_exchanges.wire_bits(
-                ctx, transfer, self._plan.request.mode, self._devices, self._readers.get(transfer.value, ())
-            )
             launch = fused_exchanges.fused_launch(
-                ctx, transfer, fused, summing, bits, inboxes=transport.inboxes
+                ctx, transfer, fused, summing, self._wire_bits(ctx, transfer), inboxes=transport.inboxes
             )
             return [*first, launch], True
         if not later:
@@ -95,6 +117,21 @@ class ExchangeSchedule:
     def _rows(self, ctx: LaunchContext) -> int:
         buckets = self.buckets(ctx.section)
         return next((rows for rows in buckets if rows >= ctx.rows), buckets[-1])
+
+    def _wire_bits(self, ctx: LaunchContext, transfer: Transfer) -> int:
+        readers = self._readers.get(transfer.value, ())
+        return fused_exchanges.wire_bits(ctx, transfer, self._plan.request.mode, self._devices, readers)
+
+    @cached_property
+    def _halves_above(self) -> int:
+        """0 where halves would not pay: each would read nearly all of a mixture's experts again."""
+        plan = self._plan
+        pays = (
+            self._transport.halves_above > 0
+            and all(node.op != "experts" for node in plan.graph.nodes)
+            and any(transfer.section == BODY and self._fuses(transfer) for transfer in plan.transfers)
+        )
+        return self._transport.halves_above if pays else 0
 
     def _fuses(self, transfer: Transfer) -> bool:
         by_kernels = self._transport.between(transfer.members).name == "arena"
@@ -125,6 +162,10 @@ class ExchangeSchedule:
 
     def _exchanges(self, transfer: Transfer, rows: int) -> list[Exchange]:
         whole = exchange(transfer, self._stacks, rows, in_place=self.in_place)
+        if self._transport.between(transfer.members).inboxes:
+            whole = replace(whole, by_sender=True)
+        if self.has_parcels(transfer, rows):
+            return [in_parcel(whole, first_half_rows(rows))] * 2
         if self._fuses(transfer):
             return [replace(whole, fused=True)]
         if rows <= PACKET_ROWS or not self._scatters(transfer):

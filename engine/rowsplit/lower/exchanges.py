@@ -6,7 +6,7 @@ from typing import Literal
 
 from rowsplit.ops.common.launch_context import LaunchContext, kernel, pitch
 from rowsplit.ops.common.step_metadata import FENCE_BASE
-from rowsplit.program import FENCE_TABLE, FENCES, INBOXES, HostExchange, Kernel, Launch, slot_name
+from rowsplit.program import FENCE_TABLE, FENCES, INBOXES, Argument, HostExchange, Kernel, Launch, slot_name
 from rowsplit_collectives.protocol import Action, Exchange, Fence, Get, Put, SendRecv
 from rowsplit_partition.graph import Value
 from rowsplit_partition.placement import Collective
@@ -28,6 +28,8 @@ class Transport:
     """Each session has its own slots and fences, on its GPU where peers may write there."""
     domains: tuple[tuple[tuple[int, ...], "Transport"], ...] = ()
     """Of `mpi`: each set of ranks that share memory, with the transport among them."""
+    halves_above: int = 0
+    """If not 0, steps of more rows than this hide their exchanges behind arithmetic (see halves.py)."""
 
     def between(self, ranks: Sequence[int]) -> "Transport":
         """What carries an exchange among these ranks."""
@@ -64,6 +66,13 @@ def exchange_steps(
 ) -> list[Launch | HostExchange]:
     if transport.name != "arena":
         return [HostExchange(buffer, tuple(actions), label)] if actions else []
+    return [*exchange_launches(ctx, transport, actions, buffer, label)]
+
+
+def exchange_launches(
+    ctx: LaunchContext, transport: Transport, actions: Sequence[Action], buffer: str, label: str
+) -> list[Launch]:
+    """Where kernels carry the exchange."""
     return [
         _fence(ctx, transport, action, label)
         if isinstance(action, Fence)
@@ -78,6 +87,7 @@ def _kernel(ctx: LaunchContext, transport: Transport, entry: str, group_size: in
         entry,
         "rowsplit_collectives/atomics.cl",
         "rowsplit_collectives/waiting.cl",
+        "rowsplit_collectives/inboxes.cl",
         "rowsplit_collectives/arena.cl",
         group_size=ctx.device.group_size(group_size),
         FAR=int(not transport.on_device),
@@ -103,10 +113,12 @@ def _copy(ctx: LaunchContext, transport: Transport, copy: Put | Get, buffer: str
     slot = slot_name(copy.slot)
     start, stop, row = (size // _COPY_UNIT_BYTES for size in (copy.start, copy.stop, copy.pitch_bytes))
     entry, ends = "copy_rows", (slot, buffer) if isinstance(copy, Put) else (buffer, slot)
-    where: list[int] = []
+    where: list[Argument] = []
     if transport.inboxes and isinstance(copy, Put):
         entry, ends = "push_rows", (INBOXES, buffer)
         where = [(ctx.allocations.buffers[slot].arena_at or 0) // _COPY_UNIT_BYTES, *_masks(copy.readers)]
+    elif isinstance(copy, Get) and copy.sender is not None:
+        entry, where = "pull_rows", [INBOXES, copy.sender]
     chosen = _kernel(ctx, transport, entry, 256)
     groups = ctx.row_groups(chosen, stop - start)
     return ctx.launch(chosen, groups, f"copy {label}", *ends, *ctx.counts, start, stop, row, *where)

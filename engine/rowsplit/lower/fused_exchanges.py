@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 from rowsplit.device import Device
 from rowsplit.lower.fuse import Unit
@@ -16,6 +17,15 @@ from rowsplit_partition.graph import Node
 from rowsplit_partition.placement import Collective
 from rowsplit_partition.plan import Mode, Transfer
 
+_FILES = tuple(f"rowsplit_collectives/{name}.cl" for name in ("atomics", "waiting", "inboxes", "fused"))
+ROW_FILES = (
+    *(*_FILES, *SCALAR, "common/reduce.cl", "matmul/common/rounding.cl"),
+    *("rowsplit/lower/wire_formats.cl", "rowsplit_collectives/row_units.cl"),
+)
+"""What comes before a kernel that sends rows in a wire format."""
+_PACKET_ITEMS, _LONE_PACKET_ITEMS = 256, 1024
+"""Each work-group polls each peer, so through host memory three or four ranks send one row sooner in a few
+large ones. More ranks would need more registers than those have, and in peer memory they are slower."""
 _ROW_ITEMS, _ROWS_PER_UNIT = 128, 8
 """A row waits for its peers most of the time, so many small work-groups keep the link busiest."""
 _PEER_ROWS, _HOST_ROWS = 256, 128
@@ -77,43 +87,49 @@ def fused_launch(
     ctx: LaunchContext, transfer: Transfer, fused: Fused, summing: Unit | None, bits: int, *, inboxes: bool
 ) -> Launch:
     """`summing` is the unit that adds up an allreduce, whose work this launch does too."""
-    value, members, device = transfer.value, transfer.members, ctx.device
-    moved = value if summing is None else ctx.stacks[value]
+    device, count = ctx.device, len(transfer.members)
+    defines = fused_defines(transfer, summing, inboxes=inboxes)
     if fused.flags is None:
-        entry, files, bits = "exchange_packets", ["rowsplit_collectives/fused_packets.cl"], 32
+        files = (*_FILES, "rowsplit_collectives/fused_packets.cl")
+        is_lone = ctx.rows == 1 and count in (3, 4) and not inboxes
+        group_size, resident = (
+            device.group_size(_LONE_PACKET_ITEMS if is_lone else _PACKET_ITEMS),
+            2 - is_lone,
+        )
+        chosen = kernel("exchange_packets", *files, group_size=group_size, resident=resident, **defines)
+        longest = transfer.value.width if summing else max(b - a for a, b in pairwise(edges(transfer)))
+        groups = count if device.kind == "cpu" else -(-longest // (3 * group_size)), ctx.rows
     else:
-        entry, files = "exchange_rows", [*SCALAR, "common/reduce.cl", "matmul/common/rounding.cl"]
-        files += ["rowsplit/lower/wire_formats.cl", "rowsplit_collectives/fused_rows.cl"]
-    chosen = kernel(
-        entry,
-        *(*(f"rowsplit_collectives/{name}.cl" for name in ("atomics", "waiting", "fused")), *files),
-        group_size=device.group_size(256 if fused.flags is None else _ROW_ITEMS),
-        resident=2 if fused.flags is None else _ROWS_PER_UNIT,
-        **{
-            "FAR": 1,
-            "INBOXES": int(inboxes),
-            "RANKS": len(members),
-            "SUMS": int(bool(summing)),
-            "WIRE": bits,
-        },
-    )
-    own_edges = edges(transfer)
-    longest = value.width if summing else max(stop - start for start, stop in pairwise(own_edges))
-    if device.kind == "cpu":
-        groups = 1, ctx.rows if fused.flags is None else 1
-    elif fused.flags is None:
-        groups = -(-longest // (3 * chosen.group_size)), ctx.rows
-    else:
+        files = (*ROW_FILES, "rowsplit_collectives/fused_rows.cl")
+        group_size = device.group_size(_ROW_ITEMS)
+        chosen = kernel(
+            "exchange_rows", *files, group_size=group_size, resident=_ROWS_PER_UNIT, WIRE=bits, **defines
+        )
         # No more than can run at once, since each waits for rows that other work-groups send.
-        groups = min(ctx.rows, _ROWS_PER_UNIT * device.units, _PEER_ROWS if inboxes else _HOST_ROWS), 1
-    arguments: list[Argument] = [ctx.buffer_of[moved], pitch(moved)]
-    arguments += add.ends(ctx, summing.tasks[0]) if summing else (None, None, 0)
-    arguments += [slot_name(fused.slot), None if fused.flags is None else slot_name(fused.flags)]
-    arguments += [INBOXES if inboxes else None, FENCE_TABLE, WAITED, *ctx.counts, FENCE_BASE, fused.index]
-    arguments += [
-        members[0],
-        members.index(ctx.rank),
-        *own_edges[1:],
-        *[0] * (MOST_FUSED_RANKS - len(members)),
+        most = min(ctx.rows, _ROWS_PER_UNIT * device.units, _PEER_ROWS if inboxes else _HOST_ROWS)
+        groups = 1 if device.kind == "cpu" else most, 1
+    arguments = fused_arguments(ctx, transfer, fused, summing, inboxes=inboxes)
+    return ctx.launch(chosen, groups, f"exchange {transfer.value.name}", *arguments)
+
+
+def fused_defines(transfer: Transfer, summing: Unit | None, *, inboxes: bool) -> dict[str, Any]:
+    return {"FAR": 1, "INBOXES": int(inboxes), "RANKS": len(transfer.members), "SUMS": int(bool(summing))}
+
+
+def fused_arguments(
+    ctx: LaunchContext, transfer: Transfer, fused: Fused, summing: Unit | None, *, inboxes: bool
+) -> list[Argument]:
+    """FUSED_ARGUMENTS in fused.cl."""
+    members, moved = transfer.members, transfer.value if summing is None else ctx.stacks[transfer.value]
+    return [
+        *(ctx.buffer_of[moved], pitch(moved)),
+        *(add.ends(ctx, summing.tasks[0]) if summing else (None, None, 0)),
+        *(slot_name(fused.slot), None if fused.flags is None else slot_name(fused.flags)),
+        *(INBOXES if inboxes else None, FENCE_TABLE, WAITED, *ctx.counts, FENCE_BASE, fused.index),
+        *(
+            members[0],
+            members.index(ctx.rank),
+            *edges(transfer)[1:],
+            *[0] * (MOST_FUSED_RANKS - len(members)),
+        ),
     ]
-    return ctx.launch(chosen, groups, f"exchange {value.name}", *arguments)

@@ -1,7 +1,7 @@
 """Lowers a plan to one Program per session. A Program's buffers are all that the session will allocate."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import cast
@@ -10,16 +10,18 @@ from rowsplit.device import Device
 from rowsplit.lower.exchange_schedule import ExchangeSchedule
 from rowsplit.lower.exchanges import Transport, moved
 from rowsplit.lower.fuse import Fuser, SessionStep, Unit
+from rowsplit.lower.halves import HalvedRun, can_halve
 from rowsplit.lower.memory import BufferLayout, lay_out, lifetimes
 from rowsplit.lower.offload.host_weights import HostWeights
 from rowsplit.lower.offload.pool import POOL, PoolLayout
 from rowsplit.lower.offload.spec import SMALL_STEP_ROWS, Offload
+from rowsplit.lower.parcels import CARRIER_GROUPS, PARCELS
 from rowsplit.lower.prompt_cache import kv_buffers
 from rowsplit.lower.reference_calls import reference_steps
-from rowsplit.ops.common.builder import BODIES, SAMPLE
+from rowsplit.ops.common.builder import BODIES, BODY, SAMPLE
 from rowsplit.ops.common.launch_context import Allocations, LaunchContext, pitch
 from rowsplit.ops.common.round_table import round_bytes
-from rowsplit.ops.common.step_metadata import SAMPLING, STEP, table_bytes
+from rowsplit.ops.common.step_metadata import HALF_STEPS, SAMPLING, STEP, table_bytes
 from rowsplit.ops.matmul.common.prefetch import with_prefetch
 from rowsplit.ops.matmul.common.repeated_packing import without_repeated_packing
 from rowsplit.ops.registry import OPS
@@ -35,10 +37,11 @@ from rowsplit.program import (
     slot_name,
 )
 from rowsplit.step import Limits
-from rowsplit_collectives.fence import FENCE_TABLE_BYTES, MAX_RANKS
+from rowsplit_collectives.fence import FENCE_TABLE_BYTES
+from rowsplit_collectives.inboxes import INBOX_TABLE_BYTES
 from rowsplit_partition.graph import Graph, Value, ValueKind
 from rowsplit_partition.placement import Collective
-from rowsplit_partition.plan import Plan
+from rowsplit_partition.plan import Plan, Transfer
 
 SAMPLE_ALONE = "sample alone"
 """The sample section without the exchange that takes its tokens back to the first layer group."""
@@ -90,6 +93,9 @@ class Lowering:
         fuser: Fuser | None = None,
     ) -> None:
         """`offloads` has the ranks that keep weights in host memory."""
+        if offloads:
+            # Each half would fetch the weights again, over the link that its exchanges need.
+            transport = replace(transport, halves_above=0)
         self._plan, self._devices, self._limits, self._transport = plan, devices, limits, transport
         fuser = fuser or Fuser(plan)
         self._stacks = fuser.stacks
@@ -162,6 +168,9 @@ class Lowering:
         buffers[SAMPLING] = Buffer(sizes[SAMPLING] if samples_here else TABLE_HEADER_BYTES, "counter")
         if self._limits.draft_tokens:
             buffers |= {name: Buffer(size, "counter") for name, size in round_bytes(self._limits).items()}
+        if self._halves(rank, BODY, self._most_rows(BODY)):
+            buffers |= dict.fromkeys(HALF_STEPS, buffers[STEP])
+            buffers |= dict.fromkeys(PARCELS, Buffer(self._exchanges.parcel_bytes, "scratch"))
         buffer_of = layout.buffer_of | self._shared.buffer_of
         named = {value.name: buffer_of[value] for value in self._lasting if value in buffer_of}
         frame = Program(rank, buffers, (), {step.section: {} for step in steps}, arena, named)
@@ -184,7 +193,9 @@ class Lowering:
             for rows in sorted({*buckets(device, most_rows), *self._exchanges.buckets(section)[:-1]})
         ]
         if rank not in self._host:
-            return found
+            # A matmul's work-groups fill their compute units, and must leave some to carry the parcels.
+            fewer = replace(device, units=max(device.units - CARRIER_GROUPS * (device.kind == "gpu"), 1))
+            return [replace(c, device=fewer) if self._halves(rank, section, c.rows) else c for c in found]
         return self._borrowing(list(map(self._host[rank].context, found)), self._layouts[rank], section)
 
     def is_offloaded(self, rank: int, unit: Unit) -> bool:
@@ -251,23 +262,52 @@ class Lowering:
         if self._schedule.fused:
             buffers[WAITED] = Buffer(8, "counter")
         if inbox_bytes:
-            buffers[INBOXES] = Buffer(8 * (MAX_RANKS + 1), "scratch")
+            buffers[INBOXES] = Buffer(INBOX_TABLE_BYTES, "scratch")
         return Arena(size_bytes, transport.on_device, owner, slots, ranks, inbox_bytes), buffers
 
+    def _halves(self, rank: int, section: str, rows: int) -> bool:
+        transfers = (
+            step for step in self._steps[rank] if not isinstance(step, Unit) and step.section == section
+        )
+        return self._exchanges.is_halved(section, rows) and any(
+            self._exchanges.has_parcels(transfer, rows) for transfer in transfers
+        )
+
     def _run(self, ctx: LaunchContext, pool: PoolLayout | None) -> list[ProgramStep]:
+        if self._halves(ctx.rank, ctx.section, ctx.rows):
+            return self._halved_run(ctx)
         run = list(self._exchanges.opening(ctx))
         offloaded = self._host[ctx.rank].run(ctx, pool) if ctx.rank in self._host else None
-        pending = deque(step for step in self._steps[ctx.rank] if step.section == ctx.section)
-        while pending:
-            step = pending.popleft()
+        for step, summing in self._with_sums(ctx):
             if not isinstance(step, Unit):
-                sums = step.collective is Collective.ALLREDUCE and ctx.rank in step.receivers
-                steps, has_summed = self._exchanges.steps(ctx, step, cast(Unit, pending[0]) if sums else None)
-                run += steps
-                if sums and has_summed:
-                    pending.popleft()
+                run += self._exchange(ctx, step, summing)
             elif offloaded and self.is_offloaded(ctx.rank, step):
                 run += offloaded.steps(step)
             else:
                 run += self.launches(ctx, step)
         return with_prefetch(ctx, without_repeated_packing(offloaded.finished(run) if offloaded else run))
+
+    def _halved_run(self, ctx: LaunchContext) -> list[ProgramStep]:
+        own = (value for value in ctx.buffer_of if self._sections[value] == ctx.section)
+        run = HalvedRun(ctx, {ctx.buffer_of[value]: pitch(value) for value in own})
+        for step, summing in self._with_sums(ctx):
+            if isinstance(step, Unit):
+                (run.halved if can_halve(step) else run.whole)(self.launches(ctx, step))
+            elif self._exchanges.has_parcels(step, ctx.rows):
+                run.exchange(self._exchanges.parcels(ctx, step, summing))
+            else:
+                run.whole(self._exchange(ctx, step, summing))
+        return without_repeated_packing(run.finished())
+
+    def _with_sums(self, ctx: LaunchContext) -> Iterator[tuple[SessionStep, Unit | None]]:
+        """The section's steps. The unit that adds up an allreduce comes with it, and not after it."""
+        pending = deque(step for step in self._steps[ctx.rank] if step.section == ctx.section)
+        while pending:
+            step = pending.popleft()
+            sums = not isinstance(step, Unit) and step.collective is Collective.ALLREDUCE
+            receives = sums and ctx.rank in cast(Transfer, step).receivers
+            yield step, cast(Unit, pending.popleft()) if receives else None
+
+    def _exchange(self, ctx: LaunchContext, transfer: Transfer, summing: Unit | None) -> list[ProgramStep]:
+        steps, has_summed = self._exchanges.steps(ctx, transfer, summing)
+        return steps if summing is None or has_summed else [*steps, *self.launches(ctx, summing)]

@@ -13,7 +13,7 @@ from rowsplit.lower.offload.pool import POOL, borrowed_bytes
 from rowsplit.lower.programs import Lowering
 from rowsplit.ops.common.builder import Matrix
 from rowsplit.ops.common.launch_context import Allocations, Bucket, held_name
-from rowsplit.ops.common.step_metadata import STEP, table_bytes
+from rowsplit.ops.common.step_metadata import HALF_STEPS, STEP, table_bytes
 from rowsplit.ops.registry import OPS
 from rowsplit.planning.unit_buffers import KnownBucket, UnitKinds, held_by, holds_state
 from rowsplit.program import Buffer, Program
@@ -105,7 +105,8 @@ class Sizer:
     def sizes(self, limits: Limits) -> BufferSizes:
         """`limits` may differ from the first ones in their context and their pages."""
         table = replace(self._fixed.buffers[STEP], size_bytes=table_bytes(limits)[STEP])
-        frame = replace(self._fixed, buffers={**self._fixed.buffers, STEP: table})
+        tables = {name: table for name in (STEP, *HALF_STEPS) if name in self._fixed.buffers}
+        frame = replace(self._fixed, buffers={**self._fixed.buffers, **tables})
         borrowed = {bucket: dict(sizes) for bucket, sizes in self._borrowed.items()}
         program = self._with(frame, self._stateful, limits, borrowed)
         return replace(

@@ -111,7 +111,8 @@ class Worker:
         cpu_queues = self._cpu_queues(programs)
         views = self._shared.map(device, driver.queues, programs, POISON if command.guarded else 0)
         if (refusal := self._shared.refusal) is not None:
-            self._progress(f"exchanging through host memory, for want of peer access ({refusal})", 0)
+            partly = "partly " * self._shared.in_peer_memory
+            self._progress(f"exchanging {partly}through host memory, for want of peer access ({refusal})", 0)
 
         total, loaded = sum(program.size_bytes("weight") + program.host_bytes for program in programs), 0
 

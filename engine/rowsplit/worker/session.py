@@ -43,7 +43,6 @@ from rowsplit.worker.shared_memory import SharedViews
 from rowsplit.worker.weight_reader import WeightReader
 from rowsplit_collectives.fence import (
     FENCE_TABLE_BYTES,
-    MAX_RANKS,
     FenceTable,
     blank_fence_table,
     waited_seconds,
@@ -54,7 +53,7 @@ GUARD_BYTES = 4096
 POISON = 0xFF
 """As a float or a half, a NaN."""
 
-_WAITING_KERNELS = ("fence", "exchange_packets", "exchange_rows", "post_request")
+_WAITING_KERNELS = ("fence", "exchange_packets", "exchange_rows", "carry_parcel", "post_request")
 _MOST_WARM_UP_BYTES = 256 << 20
 """A batch that uploads more weights than this is left out of the warm-up, which it would slow."""
 
@@ -105,9 +104,8 @@ class Session:
         if any(kernel.entry in _WAITING_KERNELS for kernel in program.kernels):
             self.buffers[FENCE_TABLE] = queue.share(memoryview(fence_table.memory))
 
-        if arena.inboxes:
-            addresses = (arena.inboxes.get(rank, 0).to_bytes(8, "little") for rank in range(MAX_RANKS))
-            queue.write(self.buffers[INBOXES], b"".join(addresses))
+        if arena.routes is not None:
+            queue.write(self.buffers[INBOXES], arena.routes.table())
 
         slots = [arena.host[at : at + size] for at, size in program.arena.slots]
         self._staged = Staged(program.rank, fence_table, slots, queue, network)
@@ -172,6 +170,8 @@ class Session:
         if FENCES in self.buffers:
             self.queue.write(self.buffers[FENCES], blank_fence_table(first_sequence))
         self.queue.finish()
+        if self._arena.detour:
+            self._arena.detour[:FENCE_TABLE_BYTES] = blank_fence_table(first_sequence)
 
     def write_table(self, name: str, table: Bytes) -> None:
         size_bytes = self.program.buffers[name].size_bytes
@@ -287,8 +287,9 @@ class Session:
             yield self._device_batch(batch)
 
     def _device_batch(self, steps: Sequence[DeviceStep]) -> Callable[[], None]:
-        if not self.host.views:
-            return self.queue.record([step for step in steps if isinstance(step, Launch)], self.buffers)
+        launches = [step for step in steps if isinstance(step, Launch)]
+        if not self.host.views and len(launches) == len(steps):
+            return self.queue.record(launches, self.buffers)
         return cast(StreamingQueue, self.queue).record_streamed(steps, self.buffers, self.host.views)
 
 

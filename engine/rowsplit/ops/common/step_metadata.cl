@@ -2,6 +2,7 @@
 
 #define HEADER_WORDS 4
 #define PAGE_TOKENS 32
+#define SPAN_WORDS 7
 
 INLINE int token_count(__global const int *step) { return step[0]; }
 INLINE int output_count(__global const int *step) { return step[1]; }

@@ -21,6 +21,8 @@ from numpy.typing import NDArray
 from rowsplit.step import NO_STATE, Edits, Limits, SampleParams, Span, StateSlots
 
 STEP, SAMPLING = "step", "sampling"
+HALF_STEPS = ("first_half", "second_half")
+"""Tables like `step`, and as large, which the device makes of it where a step runs in two halves."""
 PAGE_TOKENS = 32
 HEADER_WORDS = 4
 TOKEN_COUNT, OUTPUT_COUNT, FENCE_BASE, SPAN_COUNT = range(4)
