@@ -67,9 +67,11 @@ def test_a_sample_on_a_lesser_variant(device, place):
 
 @pytest.mark.portability
 def test_a_deterministic_case_of_each_op_gives_the_same_bits_in_every_bucket(device):
-    best, cases = dict(list(variants(device).items())[:1]), list({case.op: case for case in CASES}.values())
+    # Float weights have arithmetic of their own.
+    cases = list({(case.op, case.type_name == "F16"): case for case in CASES}.values())
+    best = dict(list(variants(device).items())[:1])
     verdicts = list(check_buckets(device, best, cases, SEED, Options().kernel_folder))
-    assert {v.op: v.failure for v in verdicts} == dict.fromkeys(OPS)
+    assert {(v.op, v.failure) for v in verdicts} == {(op, None) for op in OPS}
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ def assert_as_if_alone(engine, prompt, reply, plain=None):
     """`plain` is the reply with no drafts, cache or neighbours."""
     found = [token.logprob for token in reply.logprobs]
     expected = [token.logprob for token in engine.score(prompt, ids(reply))]
-    assert np.abs(np.subtract(found, expected)).max() <= 1e-4
+    assert found == expected
     assert plain is None or ids(reply) == ids(plain)
 
 

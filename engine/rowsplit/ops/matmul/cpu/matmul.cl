@@ -52,13 +52,14 @@ OUTLINED void stage_token(__global uint *staged, __global const float *x, __glob
 INLINE void add_group(const format f, real *sums, const int tokens, const block b, const int group,
                       __global const uint **staged, const size_t at) {
   if (!QUANTIZED) {
-    // One token alone would wait on a single chain of adds, so it starts a new one for each group.
-    real chain = (real)0.0f, *into = tokens == 1 ? &chain : sums;
+    // One token alone would wait on a single chain of adds, so each group starts a new one. Several must do so too, for the same bits.
+    real chains[BATCH];
+    UNROLLED for (int t = 0; t < tokens; t++) chains[t] = (real)0.0f;
     UNROLLED for (int i = 0; i < GROUP; i++) {
       const real w = weight(f, b, 0, i / 16, i / 4 % 4, i % 4);
-      UNROLLED for (int t = 0; t < tokens; t++) into[t] = real_mul_add(w, (real)as_float(staged[t][at + i]), into[t]);
+      UNROLLED for (int t = 0; t < tokens; t++) chains[t] = real_mul_add(w, (real)as_float(staged[t][at + i]), chains[t]);
     }
-    if (tokens == 1) sums[0] += chain;
+    UNROLLED for (int t = 0; t < tokens; t++) sums[t] += chains[t];
     return;
   }
   unpacked w;
