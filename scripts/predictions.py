@@ -3,6 +3,7 @@
     python scripts/predictions.py MODEL                       every way to use this machine's devices
     python scripts/predictions.py MODEL --memory gpu0=3G      the same, with a cap
     python scripts/predictions.py MODEL gpu0 gpu0+cpu0:row    auto against these choices
+    python scripts/predictions.py MODEL gpu0/2:tensor --transport host --prefill      as separate cards
 
 It exits with 1 if a prediction is off by over 20%, or auto is over 10% behind the best.
 """
@@ -56,6 +57,7 @@ def main():
     parser.add_argument("choices", nargs="*", metavar="DEVICES[:SPLIT]")
     parser.add_argument("--memory")
     parser.add_argument("--driver", default="auto")
+    parser.add_argument("--transport", default="auto")
     parser.add_argument("--prefill", action="store_true", help="time prefill too, which compiles more")
     parser.add_argument("--seconds", type=float, default=45, help="begin no choice after this long")
     args = parser.parse_intermixed_args()
@@ -63,7 +65,11 @@ def main():
     began, header = time.monotonic(), read_header(resolve_model(args.model))
     model = build_model(header)
     options = Options(
-        memory=args.memory, driver=args.driver, context=512, step_tokens=512 if args.prefill else 16
+        memory=args.memory,
+        driver=args.driver,
+        transport=args.transport,
+        context=512,
+        step_tokens=512 if args.prefill else 16,
     )
     seen, decodes, misses = {}, {}, []
     print(f"{'choice':<22} {'predicted':>9} {'measured':>9} {'off':>5}  weights")
@@ -82,12 +88,13 @@ def main():
         if split not in seen:
             seen[split] = measured_speeds(header, chosen, predicted["decode"], args.prefill)
         decodes[choice], prefill = seen[split]
-        misses.append(predicted["decode"] / decodes[choice] - 1)
+        misses.append(off := predicted["decode"] / decodes[choice] - 1)
+        misses += [predicted["prefill"] / prefill - 1] if prefill else []
         split += (
             f"; prefill {predicted['prefill']:,.0f} predicted, {prefill:,.0f} measured" if prefill else ""
         )
         print(
-            f"{choice:<22} {predicted['decode']:9.1f} {decodes[choice]:9.1f} {misses[-1]:+5.0%}  {split}",
+            f"{choice:<22} {predicted['decode']:9.1f} {decodes[choice]:9.1f} {off:+5.0%}  {split}",
             flush=True,
         )
     if "auto" not in decodes:

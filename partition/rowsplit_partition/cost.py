@@ -7,12 +7,16 @@ the last member arrives. The caller says what each node's work is, so no op is k
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import ceil
+from operator import add
 
 from rowsplit_partition.graph import Graph, Node
 from rowsplit_partition.placement import Collective
 from rowsplit_partition.plan import Mode, Plan, Task, Transfer
 
 _FEW_ROWS = 8
+_HALVED_SLOWDOWN, _NOT_HIDDEN = 1.2, 0.25
+"""Of a step in halves, as timed on slices of an H200: how much longer its arithmetic takes, and the part of
+the shorter of the arithmetic and the exchange that the longer does not hide."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class Link:
     """Whether a prefill's addends, and values that are only multiplied by matrices, cross in 16 bits."""
     is_shared: bool = False
     """Whether all members use one link, as slices of a GPU do. Its rate is then an all-gather's."""
+    halves_above: int = 0
+    """If not 0, a step of more rows runs as two halves, of which one computes while the other exchanges."""
 
 
 @dataclass(frozen=True)
@@ -81,19 +87,22 @@ def step_cost(
     known: dict[Hashable, tuple[dict[int, float], float]] = {}
     counts: dict[Hashable, int] = {}
 
-    def run_tasks() -> None:
+    def run_tasks() -> list[float]:
+        """Gives the seconds that they took each rank."""
         nonlocal read_bytes
+        spent = [0.0] * len(speeds)
         for key, times in counts.items():
             by_rank, size_bytes = known[key]
             for rank, seconds in by_rank.items():
-                clocks[rank] += times * seconds
-                busy[rank] += times * seconds
+                spent[rank] += times * seconds
             read_bytes += times * size_bytes
         counts.clear()
+        clocks[:], busy[:] = map(add, clocks, spent), map(add, busy, spent)
+        return spent
 
     def exchange(times: int) -> None:
         nonlocal exchanges, exchanged_bytes
-        run_tasks()
+        spent = run_tasks()
         for transfer in waiting:
             joined, count = link(transfer.members), rows[transfer.section]
             received = transfer.received_bytes
@@ -101,6 +110,9 @@ def step_cost(
                 share = _share_that_crosses(plan, transfer, joined)
                 received = [int(size * share) for size in received]
             seconds = times * (joined.latency_seconds + count * max(received) / joined.bytes_per_second)
+            if 0 < joined.halves_above < count and transfer.receivers == tuple(transfer.pieces):
+                seconds = _beyond_arithmetic(seconds, max(spent[rank] for rank in transfer.members))
+                spent = [0.0] * len(speeds)
             end = max([clocks[rank] for rank in transfer.members]) + seconds
             for rank in transfer.members:
                 clocks[rank], busy[rank] = end, busy[rank] + seconds
@@ -122,6 +134,12 @@ def step_cost(
             counts[key] = counts.get(key, 0) + times
     exchange(1)
     return StepCost(max(clocks), max(busy), exchanges, exchanged_bytes, read_bytes)
+
+
+def _beyond_arithmetic(link_seconds: float, arithmetic_seconds: float) -> float:
+    """What an exchange adds to the arithmetic before it, in a step that runs as two halves."""
+    shorter, longer = sorted((link_seconds, _HALVED_SLOWDOWN * arithmetic_seconds))
+    return longer + _NOT_HIDDEN * shorter - arithmetic_seconds
 
 
 def _task_cost(task: Task, whole: Work, speeds: Sequence[DeviceSpeed]) -> tuple[dict[int, float], float]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
+from rowsplit.lower.exchanges import Transport
 from rowsplit.lower.fuse import Unit
 from rowsplit.lower.stripes import striped
 from rowsplit.ops.common.builder import BODY, MTP_SECTIONS, Matrix
@@ -58,6 +59,7 @@ class CostModel:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+        self._has_experts = any(node.op == "experts" for node in graph.nodes)
         self._sections = {node.section for node in graph.nodes}
         self._plans: dict[PlanRequest, Plan] = {}
         self._whole_plans: dict[PlanRequest, Plan] = {}
@@ -123,6 +125,10 @@ class CostModel:
             return replace(work, tiles=tiles, input_bytes=node.inputs[0].size_bytes)
 
         return self._works.setdefault((tokens, depth), lambda node: work_of(alike.get(node, node)))
+
+    def as_used(self, link: Link, transport: Transport, *, offloaded: bool) -> Link:
+        """The link with the overlap that this model gets. A half would read experts or host memory again."""
+        return link if offloaded or self._has_experts else replace(link, halves_above=transport.halves_above)
 
     def best_pace(self, groups: Sequence[Sequence[DeviceSpeed]]) -> Pace:
         """What these groups cannot beat, however they divide the model. It needs no plan."""

@@ -8,7 +8,7 @@ from rowsplit.planning.cost import DECODE_DEPTH, PREFILL_TOKENS, matrix_bytes
 from rowsplit.planning.host_traffic import HostTraffic
 from rowsplit.planning.memory_fit import MemoryFit
 from rowsplit.planning.offload import summed, with_experts
-from rowsplit_partition.cost import StepCost, step_cost
+from rowsplit_partition.cost import Link, StepCost, step_cost
 
 _LONG_PROMPTS = (2048, 8192)
 
@@ -63,7 +63,7 @@ class Predictor:
         self._fit, self._depth, sessions = fit, depth, fit.topology.sessions
         speeds = fit.profile.speeds(fit.topology.groups)
         self._speeds = [speeds[session.name] for session in sessions]
-        self._link = cache(lambda ranks: fit.profile.link([sessions[rank] for rank in ranks]))
+        self._link = cache(self._link_of)
         self._step = cache(self._step_cost)
         self.host = {
             ranks: _traffic(fit, ranks)
@@ -115,6 +115,11 @@ class Predictor:
         limits = self._fit.limits
         sizes = self._fit.sizes(limits)
         return sum(sizes[rank].least_pool_bytes for rank in ranks) * tokens / limits.step_tokens
+
+    def _link_of(self, ranks: tuple[int, ...]) -> Link:
+        fit, topology = self._fit, self._fit.topology
+        link = fit.profile.link([topology.sessions[rank] for rank in ranks])
+        return fit.costs.as_used(link, topology.transport, offloaded=bool(topology.offloads))
 
     def _step_cost(self, tokens: int, before: int) -> StepCost:
         costs = self._fit.costs

@@ -163,7 +163,9 @@ class Search:
         pace = self._costs.pace(
             topology.request,
             [speeds[s.name] for s in sessions],
-            lambda ranks: link([sessions[r] for r in ranks]),
+            lambda ranks: self._costs.as_used(
+                link([sessions[r] for r in ranks]), topology.transport, offloaded=candidate.offloaded
+            ),
         )
         return self._with_host_traffic(candidate, pace)
 

@@ -210,7 +210,9 @@ def measure_link(sessions: Sequence[SessionSpec], options: Options, kernel_secon
     ranks = tuple(range(len(sessions)))
     plan = make_plan(builder.graph(0, (x,)), PlanRequest((ranks,), (1.0,) * len(sessions)))
     devices = [session.device for session in sessions]
-    lowered = Lowering(plan, devices, _limits(rows), choose_transport(sessions, options.transport)).lowered()
+    # The cost model works out for itself what a step in halves hides of the link's time.
+    transport = replace(choose_transport(sessions, options.transport), halves_above=0)
+    lowered = Lowering(plan, devices, _limits(rows), transport).lowered()
     programs = [_unloaded(program, every_bucket=True) for program in lowered.programs]
     with closing(Supervisor(sessions, options.kernel_folder, options=options)) as supervisor:
         deployment = Deployment(supervisor, replace(lowered, programs=programs))
