@@ -57,6 +57,10 @@ class Work:
     """The pieces that a matrix's rows can be divided into; 0 where that does not limit a CPU."""
     input_bytes: float = 0.0
     """What each core reads, however few tiles it has."""
+    packed_bytes: float = 0.0
+    """Of a matmul of many rows: the traffic of preparing its input, which a cut by rows does not divide."""
+    output_bytes: float = 0.0
+    """Of such a matmul: its result, which a cut by columns does not divide."""
 
 
 @dataclass(frozen=True)
@@ -149,6 +153,9 @@ def _task_cost(task: Task, whole: Work, speeds: Sequence[DeviceSpeed]) -> tuple[
         speed = speeds[rank]
         longer = max(whole.read_bytes / speed.bytes_per_second, whole.flops / speed.flops_per_second)
         own = max(part * longer, _slowest_core_seconds(whole, speed, part, task.partial))
+        # A GPU's FLOP/s include its own part of this traffic, and the rest comes on top.
+        undivided = 0.0 if speed.cores else whole.output_bytes if task.partial else whole.packed_bytes
+        own += (1 - part) * undivided / speed.bytes_per_second
         found[rank] = whole.kernels * speed.kernel_seconds + own
     return found, whole.read_bytes * sum(part for _, part in task.shares)
 

@@ -119,8 +119,12 @@ class CostModel:
             flops = cost.flops if rows[node.section] > 1 else 0.0
             kernels = int(node in self._launchers or node not in self.structure)
             work = Work(cost.weight_bytes + cost.state_bytes, flops, kernels)
-            if rows[node.section] > 1 or node.op not in _TILED:
+            if node.op not in _TILED:
                 return work
+            if (count := rows[node.section]) > 1:
+                # Fused matmuls share one input, which is read as floats and written again as halves.
+                packed_bytes = 1.5 * count * node.inputs[0].size_bytes * kernels
+                return replace(work, packed_bytes=packed_bytes, output_bytes=count * node.output.size_bytes)
             tiles = -(-node.output.width // TILE_ROWS)
             return replace(work, tiles=tiles, input_bytes=node.inputs[0].size_bytes)
 
