@@ -123,7 +123,7 @@ def test_the_note_on_a_device_left_out_is_about_adding_it_and_explains_a_gain(mo
         alone, together = map(float, re.findall(r"\d+\.\d", text))
         return together / alone, "too small a gain for tensor mode" in text
 
-    gain, explained = note(25)
+    gain, explained = note(27.5)
     assert gain > 1 and explained
     gain, explained = note(200)
     assert gain < 0.95 and not explained

@@ -1,5 +1,7 @@
 """The cost model against what docs/offload.md and docs/performance.md record of real hardware."""
 
+from dataclasses import replace
+
 import pytest
 
 from described_hardware import CPU, card
@@ -9,11 +11,14 @@ from rowsplit.device import Survey
 from rowsplit.gguf.header import read_header
 from rowsplit.models.registry import build_model
 from rowsplit.options import Options
+from rowsplit.planning.cost import CostModel
 from rowsplit.planning.hardware import DeviceProfile, HardwareProfile
+from rowsplit.planning.memory_fit import MemoryFit
+from rowsplit.planning.prediction import Predictor
 from rowsplit.planning.rig import read_rig
 from rowsplit.planning.routing import Routing
 from rowsplit.planning.topology import build_topology
-from rowsplit_partition.cost import DeviceSpeed
+from rowsplit_partition.cost import DeviceSpeed, Link
 
 H100 = {"memory": "79G", "bandwidth_gb_s": 3300, "tflop_s": 480, "kernel_us": 2.3, "units": 132, "sm": 90}
 
@@ -55,3 +60,39 @@ def test_layers_on_slices_of_a_cpu_read_as_slices_were_measured_to_in_turns(in_t
     for split, rate in (("row", 10e9), ("layer", expected)):
         speeds = profile.speeds(build_topology(Options("cpu0/2", split), devices).groups)
         assert [speed.bytes_per_second for speed in speeds.values()] == [rate, rate]
+
+
+H200_SLICES = {
+    2: DeviceProfile(DeviceSpeed(2217e9, 325e12, 1.95e-6), 0, 66),
+    4: DeviceProfile(DeviceSpeed(1109e9, 159e12, 1.98e-6), 0, 32),
+}
+
+
+@pytest.fixture(scope="module")
+def llama_8b(tmp_path_factory):
+    shape = replace(PUBLISHED["Ministral-3-8B"], layers=32, vocab=128256)
+    path = write_family(tmp_path_factory.mktemp("8b") / "m.gguf", shape, "Q4_K_M", weights=False)
+    return build_model(read_header(path))
+
+
+@pytest.mark.parametrize(
+    ("slices", "transport", "split", "step_tokens", "link", "decode", "prefill"),
+    [
+        (4, "peer", "tensor", 2048, Link(3.9e-6, 112e9), 546, 27200),
+        (2, "host", "row", 512, Link(7.2e-6, 16.0e9), 492, 13200),
+        (2, "host", "tensor", 512, Link(7.2e-6, 16.0e9), 567, 23600),
+        (4, "host", "tensor", 512, Link(12.4e-6, 10.3e9), 410, 11440),
+    ],
+)
+def test_exchanges_are_predicted_within_a_fifth(
+    llama_8b, slices, transport, split, step_tokens, link, decode, prefill
+):
+    """The speeds and links are the planner's own measurements of an H200, and the rest is `bench`'s."""
+    options = Options(f"gpu0/{slices}", split, transport=transport, context=2048, step_tokens=step_tokens)
+    topology = build_topology(options, Survey(read_rig("h100-nvlink").devices))
+    profile = HardwareProfile(
+        {s.name: H200_SLICES[slices] for s in topology.sessions}, ((frozenset({"gpu0"}), link),)
+    )
+    predictor = Predictor(MemoryFit(llama_8b, options, topology, CostModel(llama_8b.graph), profile))
+    assert predictor.decode() == pytest.approx(decode, rel=0.2)
+    assert predictor.prefill(2048) == pytest.approx(prefill, rel=0.2)

@@ -37,6 +37,8 @@ _STREAM_BYTES = {"cpu": 512 << 20, "gpu": 1 << 30}
 _TOKENS = {"cpu": 128, "gpu": 512}
 _ACTIVATION_BYTES = 24
 """About what a probe's activations take, for each token and each column of its square matrices."""
+_REAL_PART = {"cpu": 1.0, "gpu": 0.9}
+"""What a real layer reaches of the FLOP/s of a probe, whose operands are all zeros. Seen on an H200."""
 _CHAIN = 96
 _PIECES, _PIECE_BYTES = 8, 32 << 20
 _SLOW_BYTES_PER_SECOND = 3e8
@@ -149,7 +151,8 @@ class _DeviceProbe:
         rate = (self._matrix_bytes - self._small_bytes) / max(large - small, large / 2)
         wide = _seconds(self.deployment, BODY, tokens)
         overhead = max(small - self._small_bytes / rate, small / 4)
-        return DeviceSpeed(rate, 2 * self._body_weights * tokens / wide, overhead)
+        flops = _REAL_PART[self._device.kind] * 2 * self._body_weights * tokens / wide
+        return DeviceSpeed(rate, flops, overhead)
 
     def _reserve_bytes(self) -> int:
         device, reports = self._device, self.deployment.loaded.result()
@@ -183,7 +186,7 @@ class _DeviceProbe:
         return x
 
     def _layer(self, builder: Builder) -> Value:
-        """The matmuls of a Llama layer. On large square matrices a GPU reaches half as much again."""
+        """The matmuls of a Llama layer, on which a GPU is slower than on large square matrices."""
         width = self._width // 2
         x = activation(builder.name("input"), (Axis("embed", width),))
         # Attention's projections are nearly square, and the feed-forward block is 3.5 times as wide.

@@ -23,7 +23,7 @@ from rowsplit.runtime.calibrate.microbenchmarks import (
 )
 from rowsplit_partition.cost import DeviceSpeed, Link
 
-_FORMAT = "measurement 5"
+_FORMAT = "measurement 6"
 _MOST_DEVICES_PAIRED = 4
 """Among more devices, each is measured against the next and the previous one only."""
 _LIFE_SECONDS = 90 * 86400
