@@ -21,7 +21,9 @@ _INTEL_PCI_IDS = {
     "pvc": (0x0BD5, 0x0BD6, 0x0BD7, 0x0BD9, 0x0BDA, 0x0BDB),
 }
 _AMPLE_BYTES = 1 << 42
-"""No kernel depends on the memory or on the number of units, so any model may fit."""
+"""No kernel depends on the memory, so any model may fit."""
+_UNITS = 132
+"""Those of an H100 SXM. Only Hopper's matmuls of a few tokens depend on them."""
 
 TARGETS = (*(f"intel:{chip}" for chip in _INTEL_LOCAL_KIB), *(f"nvidia:sm_{sm}" for sm in _NVIDIA_SMS))
 
@@ -66,7 +68,7 @@ def parse_target(text: str) -> Target:
         raise InputError(
             f"--target is {text!r:.40}; it takes {', '.join(TARGETS)}, or a PCI id like intel:0x56a0."
         )
-    device = Device("gpu0", "gpu", "opencl", name, 128, _AMPLE_BYTES, _AMPLE_BYTES, 0, 1024)
+    device = Device("gpu0", "gpu", "opencl", name, _UNITS, _AMPLE_BYTES, _AMPLE_BYTES, 0, 1024)
     if vendor == "intel":
         local_bytes = _INTEL_LOCAL_KIB.get(chip, 64) << 10
         return Target(name, replace(device, local_bytes=local_bytes, features=("integer_dot",)))

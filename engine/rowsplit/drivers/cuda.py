@@ -3,8 +3,8 @@
 import ctypes
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
-from itertools import accumulate, pairwise
+from functools import cached_property, partial
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,8 @@ from rowsplit_collectives.host_memory import address_of
 _ALIGNMENT_BYTES = 256
 _BLOCK_BYTES = 2 << 20
 _HANDLE_BYTES = 64
+_STAMP = Kernel("stamp", ("rowsplit/drivers/cuda_stamp.cl",), (), 1)
+_STAMPS, _MOST_STAMPS = "stamps", 1 << 16
 
 
 class Driver:
@@ -42,7 +44,7 @@ class Driver:
                 cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
             )
         )
-        self._sm, self._cache = 10 * major + minor, BinaryCache(cache)
+        self._device, self._sm, self._cache = device, 10 * major + minor, BinaryCache(cache)
         self.binaries: dict[Kernel, bytes] = {}
         self.overlaps = False
         """Whether the kernels let the next one start before they end."""
@@ -53,17 +55,21 @@ class Driver:
     def compile(
         self, kernels: Iterable[Kernel], device: Device, progress: Callable[[int, int], None]
     ) -> None:
-        options, version = nvrtc.options_for(self._sm), nvrtc.version()
+        self.binaries = build_all(kernels, partial(self._build, device=device), progress)
+        self.overlaps = device.sm >= 90
 
-        def build(module: Kernel) -> bytes:
-            source = source_of(module, device)
-            binary = self._cache.read(source, *options, version)
-            if binary is None or not self._loads(binary):
-                binary, _ = nvrtc.compile_source(source, options, module.files[-1])
-                self._cache.write(binary, source, *options, version)
-            return binary
+    def add_stamp(self) -> None:
+        """Compiles the kernel that only a profile needs. Attach a queue again after it."""
+        if module_of(_STAMP) not in self.binaries:
+            self.binaries[module_of(_STAMP)] = self._build(module_of(_STAMP), self._device)
 
-        self.binaries, self.overlaps = build_all(kernels, build, progress), device.sm >= 90
+    def _build(self, module: Kernel, device: Device) -> bytes:
+        source, options, version = source_of(module, device), nvrtc.options_for(self._sm), nvrtc.version()
+        binary = self._cache.read(source, *options, version)
+        if binary is None or not self._loads(binary):
+            binary, _ = nvrtc.compile_source(source, options, module.files[-1])
+            self._cache.write(binary, source, *options, version)
+        return binary
 
     def _loads(self, binary: bytes) -> bool:
         """Whether the driver takes a binary, which another compiler may have made. It is kept if so."""
@@ -270,15 +276,19 @@ class Queue:
     def profile(
         self, launches: Sequence[Launch], buffers: Mapping[str, Memory], ready: Callable[[], None]
     ) -> list[tuple[float, float]]:
-        functions = [self._function(launch.kernel) for launch in launches]
-        events = [call(cu.cuEventCreate, 0) for _ in range(len(launches) + 1)]
-        # As a graph, or the gaps between kernels would be the host's.
-        external = cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
+        # In a graph, or the gaps between kernels would be the host's. The clock is read by kernels, since a
+        # graph that records timed events can stall while another slice's kernel waits for it.
+        if len(launches) >= _MOST_STAMPS:
+            raise DeviceError(f"a batch of {len(launches)} kernels is too long to profile")
+        self._driver.add_stamp()
+        self.attach()
+        stamps = [Launch(_STAMP, (1, 1, 1), (_STAMPS, n), "") for n in range(len(launches) + 1)]
+        steps = [stamps[0], *chain.from_iterable(zip(launches, stamps[1:], strict=True))]
+        functions = {kernel: self._function(kernel) for kernel in kernels_of(steps)}
+        buffers = {**buffers, _STAMPS: self._stamps}
         call(cu.cuStreamBeginCapture, self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-        call(cu.cuEventRecordWithFlags, events[0], self._stream, external)
-        for launch, function, event in zip(launches, functions, events[1:], strict=True):
-            self._launch(launch, function, buffers, self._stream, overlap=False)
-            call(cu.cuEventRecordWithFlags, event, self._stream, external)
+        for step in steps:
+            self._launch(step, functions[step.kernel], buffers, self._stream, overlap=False)
         graph = call(cu.cuStreamEndCapture, self._stream)
         executable = call(cu.cuGraphInstantiate, graph, 0)
         call(cu.cuGraphUpload, executable, self._stream)
@@ -286,12 +296,15 @@ class Queue:
         ready()
         call(cu.cuGraphLaunch, executable, self._stream)
         self.finish()
-        times = [call(cu.cuEventElapsedTime, events[0], event) / 1e3 for event in events]
         call(cu.cuGraphExecDestroy, executable)
         call(cu.cuGraphDestroy, graph)
-        for event in events:
-            call(cu.cuEventDestroy, event)
-        return list(pairwise(times))
+        times = (ctypes.c_uint64 * len(stamps)).from_address(self._stamps)
+        return list(pairwise((time - times[0]) / 1e9 for time in times))
+
+    @cached_property
+    def _stamps(self) -> int:
+        """The address of host memory that kernels can write."""
+        return int(call(cu.cuMemHostAlloc, 8 * _MOST_STAMPS, cu.CU_MEMHOSTALLOC_DEVICEMAP))
 
     def _function(self, kernel: Kernel) -> Any:
         key = self._driver.binaries[module_of(kernel)], kernel.entry
