@@ -21,8 +21,8 @@ H100 = Device("gpu0", "gpu", "cuda", "H100", 132, 80 << 30, 80 << 30, 227 << 10,
 def bodies(tmp_path):
     """For each session, the launches of two layers in each bucket."""
 
-    def bodies(name, devices="gpu0", **options):
-        shape = replace(PUBLISHED[name], layers=2, vocab=1024)
+    def bodies(name, devices="gpu0", changes=(), **options):
+        shape = replace(PUBLISHED[name], layers=2, vocab=1024, **dict(changes))
         path = write_family(tmp_path / "model.gguf", shape, "Q4_K_M", weights=False)
         chosen = Options(devices, **{"streams": 1, "step_tokens": 512, "context": 32768, **options})
         plan = plan_fixed(build_model(read_header(path)), chosen, build_topology(chosen, Survey((H100,))))
@@ -47,6 +47,14 @@ def test_a_deterministic_matrix_has_halves_and_one_split_in_every_bucket_and_sha
     }
     labels = [label for label, _, _ in arithmetic]
     assert len(labels) == len(set(labels)) >= 4 and all(halves for _, _, halves in arithmetic)
+
+
+def test_a_small_share_still_has_the_warps_to_pack_a_deterministic_token(bodies):
+    wide = {"embed": 16384, "ffn": 53248, "heads": 128}
+    _, small = bodies("Ministral-3-8B", "gpu0/2", wide, deterministic=True, split="row", ratio="15,1")
+    rings = [launch for launch in small[1] if launch.kernel.entry == "few_tokens_ring"]
+    assert max(defines(launch)["COLUMNS"] for launch in rings) == 53248
+    assert all(defines(launch)["COLUMNS"] <= 208 * launch.kernel.group_size for launch in rings)
 
 
 def test_matmuls_of_one_input_pack_it_once(bodies):

@@ -15,6 +15,8 @@ from rowsplit.program import Argument, Launch
 from rowsplit.quant.formats import TILE_ROWS
 
 MOST_TOKENS, _CHUNK_COLUMNS, _MOST_WARPS, _MOST_STAGES = 8, 256, 16, 16
+_PACKED_COLUMNS = 4096
+"""What one warp has registers for, or half as many with a norm's weights."""
 _MBARRIERS_BYTES, _WARP_SUMS_BYTES, _STATIC_BYTES = 512, 640, 2048
 _HALVES = (*operands.PACK_ROW, "matmul/gemm_mma/dequant_f16.cl", "matmul/gemm_ring/chunk_f16.cl")
 _BYTES = (
@@ -77,11 +79,16 @@ def launches(ctx: LaunchContext, problem: MatmulProblem) -> list[Launch]:
     chunk_bytes = TILE_ROWS * max(entry.loaded_bytes(_CHUNK_COLUMNS) for entry in problem.formats)
     team_warps = (1 + problem.gated) * tuning.splits
     most_teams = min(_MOST_WARPS, free_bytes // (2 * chunk_bytes + _WARP_SUMS_BYTES)) // team_warps
-    if most_teams < 1:
+    # The warps hold a lone token in their registers while they pack it, so a small share has idle ones.
+    packing_warps = -(-columns // (_PACKED_COLUMNS >> (problem.norm is not None))) if ctx.rows == 1 else 1
+    least_teams = -(-min(packing_warps, _MOST_WARPS // 2) // team_warps)
+    if most_teams < least_teams:
         return []
     tiles = max(-(-part.tiles // max(count, 1)) for part, count in zip(problem.served, groups, strict=True))
     rounds = -(-tiles // most_teams)
-    warps = -(-tiles // rounds) * team_warps
+    busy_teams = -(-tiles // rounds)
+    warps = max(busy_teams, least_teams) * team_warps
+    in_flight_bytes = (tuning.in_flight_kib << 10) * warps // (busy_teams * team_warps)
     stages = min(_MOST_STAGES, rounds * steps, (free_bytes // warps - _WARP_SUMS_BYTES) // chunk_bytes)
     ring_bytes = stages * warps * chunk_bytes
 
@@ -96,7 +103,7 @@ def launches(ctx: LaunchContext, problem: MatmulProblem) -> list[Launch]:
         **({"HALF_TILES": 0} if halves else {"ORDERED": 0, "TILES": 1, "OCTETS": 1}),
         **{"COLUMNS": columns, "ROWS": ctx.rows, "SPLIT_K": tuning.splits, "BY_CHUNK": int(not halves)},
         **{"X_CHUNK_BYTES": x_chunk_bytes, "X_STAGES": x_stages, "RING_BYTES": ring_bytes},
-        **{"IN_FLIGHT_BYTES": tuning.in_flight_kib << 10, "PIECE_BYTES": PIECE_BYTES},
+        **{"IN_FLIGHT_BYTES": in_flight_bytes, "PIECE_BYTES": PIECE_BYTES},
         NORMED=int(ctx.rows == 1 and problem.norm is not None),
         BLOCK_SPACE="__local",
     )
