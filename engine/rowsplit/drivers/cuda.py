@@ -24,6 +24,8 @@ from rowsplit_collectives.host_memory import address_of
 _ALIGNMENT_BYTES = 256
 _BLOCK_BYTES = 2 << 20
 _HANDLE_BYTES = 64
+_MOST_RESIDENT_KERNELS = 128
+"""That a GPU runs at once, over all of its slices."""
 _STAMP = Kernel("stamp", ("rowsplit/drivers/cuda_stamp.cl",), (), 1)
 _STAMPS, _MOST_STAMPS = "stamps", 1 << 16
 
@@ -48,6 +50,8 @@ class Driver:
         self.binaries: dict[Kernel, bytes] = {}
         self.overlaps = False
         """Whether the kernels let the next one start before they end."""
+        self.most_waiting = max(_MOST_RESIDENT_KERNELS // slices // 2, 1)
+        """Of one queue's kernels. More could keep out those of the very slice that they wait for."""
         self.registered: dict[int, Any] = {}
         contexts = [primary] if slices == 1 else _green_contexts(handle, slices, device.units)
         self.queues = [Queue(self, context) for context in contexts]
@@ -232,10 +236,13 @@ class Queue:
         ends: dict[int, Any] = {}
 
         def capture(steps: Sequence[DeviceStep], stream: Any) -> None:
-            follows_kernel = False
+            follows_kernel, waiting = False, 0
             for step in steps:
                 if isinstance(step, Launch):
-                    overlap = follows_kernel and self._driver.overlaps and stream is self._stream
+                    # Small kernels start long before their turn; a matmul lets none start before its own.
+                    waiting = 0 if step.kernel.large_local_bytes else waiting + 1
+                    has_room = waiting == 0 or waiting % self._driver.most_waiting > 0
+                    overlap = follows_kernel and has_room and self._driver.overlaps and stream is self._stream
                     self._launch(step, functions[step.kernel], buffers, stream, overlap=overlap)
                 elif isinstance(step, Upload):
                     source = address_of(host[step.source]) + step.offset_bytes
