@@ -51,6 +51,7 @@ ROWS = {
         ("llama-1b-Q4_K_M", "gpu0", {}, [USUAL, MANY]),
         ("qwen3-30b-a3b-Q4_K_M", "gpu0", {}, [USUAL, FOUR, MANY]),
         ("qwen3.5-9b-Q4_K_M", "gpu0", {}, [USUAL]),
+        ("glm-4.7-flash-Q4_K_M", "gpu0", {}, [USUAL]),
     ],
     "cpu": [
         ("llama-1b-Q4_K_M", "cpu0", {}, [PREFILL, DECODE]),
