@@ -161,6 +161,9 @@ def test_a_real_server_bears_them_all_and_still_drains(tmp_path):
         request = {"content": "a" * limits.TOKENIZE_CHARS, "with_pieces": True}
         assert server.http.post("/tokenize", json=request).json()["count"] >= limits.TOKENIZE_CHARS
         assert peak_bytes() - before < 400 << 20
+        # The server is about to close the oldest idle connection, so the next request must not race for it.
+        server.disconnect()
+        server.connect(server.url)
         for _ in range(200):
             clients.enter_context(connect(server))
         with ExitStack() as leaving:
