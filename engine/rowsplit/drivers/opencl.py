@@ -17,6 +17,7 @@ from rowsplit.device import Device
 from rowsplit.drivers.binary_cache import BinaryCache
 from rowsplit.drivers.command_buffer import CommandBuffers
 from rowsplit.drivers.compile_targets import intel_target_names
+from rowsplit.drivers.embedded_pocl import name_unknown_cpu
 from rowsplit.drivers.kernel_source import build_all, module_of, opencl_options, source_of
 from rowsplit.drivers.opencl_uploads import Uploader
 from rowsplit.drivers.protocol import Bytes, Memory
@@ -28,13 +29,19 @@ _MOST_PENDING_BYTES = 64 << 20
 _DEVICE_ID_INTEL = 0x4251
 
 
+def device_at(platform: int, number: int) -> cl.Device:
+    """The device at an address, ready to compile for."""
+    device = cl.get_platforms()[platform].get_devices()[number]
+    name_unknown_cpu(device)
+    return device
+
+
 class Driver:
     """One OpenCL context, with its built programs and a queue for each slice."""
 
     def __init__(self, device: Device, slices: int, cache: Path) -> None:
         warnings.simplefilter("ignore", cl.CompilerWarning)
-        platform, number = device.address
-        self.device = cl.get_platforms()[platform].get_devices()[number]
+        self.device = device_at(*device.address)
         self.context = cl.Context([self.device])
         self.programs: dict[Kernel, Any] = {}
         self._built: dict[tuple[str, str], Any] = {}

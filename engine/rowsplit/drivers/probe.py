@@ -21,7 +21,9 @@ from rowsplit.program import Kernel, Launch
 def _try_opencl(platform: int, number: int) -> None:
     import pyopencl as cl
 
-    context = cl.Context([cl.get_platforms()[platform].get_devices()[number]])
+    from rowsplit.drivers.opencl import device_at
+
+    context = cl.Context([device_at(platform, number)])
     queue = cl.CommandQueue(context)
     program = cl._cl._Program(context, "__kernel void mark(__global int *x) { x[get_global_id(0)] = 7; }")
     program._build(options=b"-cl-std=CL1.2", devices=None)
@@ -54,11 +56,10 @@ def _try_calls(platform: int, number: int) -> None:
 
 
 def _time_replays(platform: int, number: int) -> dict[str, float]:
-    import pyopencl as cl
-
     from rowsplit.drivers.command_buffer_trial import time_replays
+    from rowsplit.drivers.opencl import device_at
 
-    return time_replays(cl.get_platforms()[platform].get_devices()[number])
+    return time_replays(device_at(platform, number))
 
 
 def _free_bytes(ordinal: int) -> int:
