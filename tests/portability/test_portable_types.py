@@ -14,6 +14,7 @@ from rowsplit.runtime.launch.host_survey import find_devices
 pytestmark = pytest.mark.portability
 
 
+@pytest.mark.rotated(2)
 @pytest.mark.parametrize("half", [0, 1])
 def test_every_type_on_the_portable_kernels(half):
     (device,) = (device for device in find_devices(Options("cpu0")).devices if device.name == "cpu0")
