@@ -169,3 +169,16 @@ def test_phis_factors_follow_the_asked_context_and_not_the_planned_one(tmp_path,
 def test_refusals(programs, name, keys, message):
     with pytest.raises(InputError, match=message):
         programs(TINY[name], keys=keys)
+
+
+@pytest.mark.parametrize(
+    ("family", "mtp", "keys"),
+    [
+        ("deepseek4", "", {"nextn_predict_layers": 1}),
+        ("qwen35moe", "", {"block_count": 5, "nextn_predict_layers": 1}),
+        ("qwen35moe", "too", {}),
+    ],
+)
+def test_every_layer_runs_but_those_that_predict_further_tokens(tmp_path, family, mtp, keys):
+    path = write_family(tmp_path / "m.gguf", replace(TINY[family], mtp=mtp), weights=False, keys=keys)
+    assert build_model(read_header(path)).graph.layers == TINY[family].layers == 4

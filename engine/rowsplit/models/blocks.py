@@ -70,8 +70,7 @@ class Decoder(Builder):
         stored = file.count("block_count")
         if stored > MOST_LAYERS:
             raise file.refuse(f"claims {stored} layers, over the limit of {MOST_LAYERS}; download it again")
-        # Layers at the end that predict further tokens take no part in the next one.
-        self.layer_count = stored - int(file.number("nextn_predict_layers", 0))
+        self.layer_count = stored - file.prediction_layers(stored)
         if self.layer_count < 1:
             raise file.refuse("has no layers but those that predict further tokens; give the main GGUF file")
         for layer in range(self.layer_count, stored):

@@ -84,6 +84,14 @@ class ModelFile:
             raise self._bad(key, value, "true or false for each layer")
         return bool(value)
 
+    def prediction_layers(self, stored: int) -> int:
+        """How many of the last of the `stored` layers predict further tokens, and not the next one."""
+        count = int(self.number("nextn_predict_layers", 0))
+        # DeepSeek V4's files may have this key though such a layer is neither stored nor counted.
+        if self.header.architecture == "deepseek4":
+            return count if self.has(f"blk.{stored - count}.nextn.eh_proj.weight") else 0
+        return count
+
     def suppressed_tokens(self, vocab: int) -> list[int]:
         """The tokens that the publisher says must never be sampled, such as those that stand for audio."""
         ids = self.header.metadata.get("tokenizer.ggml.suppress_tokens", np.zeros(0, int))
