@@ -64,6 +64,12 @@ def test_pre_tokenizer(llama_tokenize, tmp_path, name):
     assert_agree(llama_tokenize, write_gguf(tmp_path / "v.gguf", tiny.byte_level(name, text)), text)
 
 
+@pytest.mark.parametrize("alias", ["joyai-llm", "hunyuan-dense"])
+def test_other_names_of_deepseek_v3(llama_tokenize, tmp_path, alias):
+    text = COMPARABLE["deepseek-v3"]
+    assert_agree(llama_tokenize, write_gguf(tmp_path / "v.gguf", tiny.byte_level(alias, text)), text)
+
+
 def test_glm4_has_the_rules_of_llama_3():
     """Only recent builds of llama.cpp take a word of its vocabulary whole, as its publisher does."""
     glm, llama = (Tokenizer(tiny.byte_level(name, TEXT)) for name in ("glm4", "llama-bpe"))

@@ -104,7 +104,8 @@ PRE_TOKENIZERS: Mapping[str, PreTokenizer] = {
             *(r"\p{N}{1,3}", r"[\u4e00-\u9fa5\u3040-\u30ff]+"),
             r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
             r"| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
-        )
+        ),
+        aliases=("joyai-llm", "hunyuan-dense"),
     ),
     "kimi-k2": PreTokenizer((_kimi(),)),
     # What llama.cpp applies to files from before the key existed.
