@@ -14,6 +14,7 @@ from rowsplit.hub import model_cache
 from rowsplit.hub.fetch import fetch_model
 from rowsplit.hub.resolve import resolve_header, resolve_model
 from rowsplit.hub.select import choose, gguf_models
+from rowsplit.quant.formats import FORMATS
 from weight_files import (
     CONFIG,
     checkpoint_files,
@@ -289,6 +290,12 @@ def test_a_draft_is_never_taken_for_the_model():
     )
     assert choose("org/repo", models, None).files == ("gpt-oss-20b-MXFP4.gguf",)
     assert "has no quant Q8_0; choose from MXFP4" in refusal(choose, "org/repo", models, "Q8_0")
+
+
+@pytest.mark.parametrize("quant", [name for name in FORMATS if name != "Q8_0"])
+def test_every_weight_type_is_a_tag(quant):
+    models = gguf_models([f"m-{quant}.gguf", "m-Q8_0.gguf"])
+    assert choose("org/repo", models, quant).files == (f"m-{quant}.gguf",)
 
 
 def test_a_head_is_downloaded_by_its_name_and_lies_beside_the_model(hub):

@@ -25,7 +25,9 @@ DEFAULT_QUANTS = (
     "F32",
 )
 _QUANT = re.compile(
-    r"(?<![A-Z0-9])((?:UD-)?(?:[IT]?Q[1-8](?:_[A-Z0-9]{1,3}){0,3}|MXFP4(?:_MOE)?|BF16|FP?16|FP?32))(?![A-Z0-9])"
+    r"(?<![A-Z0-9])"
+    r"((?:UD-)?(?:[IT]?Q[1-8](?:_[A-Z0-9]{1,3}){0,3}|(?:MX|NV)FP4(?:_MOE)?|BF16|FP?16|FP?32))"
+    r"(?![A-Z0-9])"
 )
 _COMPANION = re.compile(r"^\.|mmproj|^(mtp|eagle3|dflash|dspark)-|^imatrix|\.imatrix\.gguf$", re.I)
 
