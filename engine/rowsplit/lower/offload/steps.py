@@ -172,10 +172,12 @@ class OffloadedRun:
 
     def _uncached(self, unit: Unit, problem: MatmulProblem) -> list[ProgramStep]:
         assert problem.routing is not None
+        if self._offload.cpu is None:
+            return self._uploaded(problem)
         speeds, (size_bytes, weights), count = self._offload.speeds, _size(problem), problem.routing.experts
         items = self._ctx.rows * problem.slots
         cpu_seconds = speeds.cpu_seconds(size_bytes * min(items, count), 2 * weights * items)
-        if self._offload.cpu is None or cpu_seconds > size_bytes * count / speeds.link_bytes_per_second:
+        if cpu_seconds > size_bytes * count / speeds.link_bytes_per_second:
             return self._uploaded(problem)
         return self._with_cpu(unit, problem, [], [part.rows for part in problem.parts], None)
 
