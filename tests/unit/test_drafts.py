@@ -195,6 +195,25 @@ def test_the_device_has_work_queued_whenever_the_host_reads_a_step(monkeypatch, 
     assert min(queued[8:]) > 0 and clock.totals.accepted_tokens > 50
 
 
+@pytest.mark.parametrize("arrival", range(1, 20, 3))
+def test_a_newcomer_waits_only_until_rounds_have_taken_their_snapshot(monkeypatch, arrival):
+    """Rounds leave two slots for state, a snapshot takes one for a while, and a cached prefix needs both."""
+    sizes = {"streams": 4, "step_outputs": 16, "draft_tokens": 5, "recurrent": True}
+    runner = FakeRunner(fixed_drafts=True, head="layer", rounds=True, paused=True, **sizes)
+    clock, system = SimulatedTime(monkeypatch, runner, lambda tokens: 0.001), list(range(17))
+
+    def run_until(reply, length):
+        while len(reply) < length:
+            runner._unsettled and runner.settle(1)
+            clock.queue.advance()
+
+    run_until(clock.submit(Request(system, GREEDY, 1)), 1)
+    long_reply = clock.submit(Request([40, 41, 42], GREEDY, 240))
+    run_until(long_reply, arrival)
+    run_until(clock.submit(Request([*system, 30], GREEDY, 1)), 1)
+    assert len(long_reply) < arrival + 80
+
+
 @pytest.mark.parametrize(
     ("tokens", "draft"),
     [

@@ -62,6 +62,8 @@ class Batcher:
         self._too_large: set[SequenceState] = set()
         self._awaiting_prefix: set[SequenceState] = set()
         """Both are tried again only once the pool has changed, since matching a prompt is slow."""
+        self._free_states = 0
+        """The slots for recurrent state that were free when sequences were last admitted."""
 
     @property
     def active(self) -> list[SequenceState]:
@@ -102,9 +104,10 @@ class Batcher:
         """Free what the steps so far have left behind, and admit the sequences that then fit."""
         tables = self.running if self.limits.window else ()
         slid = [self.pool.slide(each.table, each.queued) for each in tables if each.table is not None]
-        if self.pool.begin_step() or any(slid):
+        if self.pool.begin_step() or any(slid) or self.pool.states.available > self._free_states:
             self._too_large.clear()
         self._admit()
+        self._free_states = self.pool.states.available
 
     def next_batch(self) -> Batch | None:
         """The next step, counted as queued; None if nothing can run until a step ends or a request comes."""
