@@ -81,7 +81,7 @@ def test_a_dense_model_sends_few_of_its_largest_matrices_and_never_the_head(mode
         ("4090", {"memory": "gpu0=3G"}),
         ("4090", {"memory": "gpu0=3G", "devices": "gpu0/2", "ratio": "2,1", "expert_cache": "1G"}),
         ("4090+3060", {"memory": "gpu0=3G,gpu1=2G", "split": "tensor"}),
-        ("7900xtx", {"memory": "gpu0=4G"}),
+        ("7900xtx", {"memory": "gpu0=4G", "split": "row"}),
         ("7900xtx", {"memory": "gpu0=4G", "devices": "gpu0"}),
     ],
 )

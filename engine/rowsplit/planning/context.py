@@ -1,14 +1,19 @@
 """Contexts that take another split: a longer default where it costs little, and the longest that fits."""
 
 from dataclasses import replace
+from math import isqrt
 
-from rowsplit.planning.memory_fit import DEFAULT_CONTEXTS
+from rowsplit.ops.common.step_metadata import PAGE_TOKENS
+from rowsplit.planning.cost import Pace
+from rowsplit.planning.memory_fit import DEFAULT_CONTEXTS, LEAST_CONTEXT
 from rowsplit.planning.prediction import Predictor
 from rowsplit.planning.search import Choice, Search
 
 _LEAST_SPEED = 0.9
-"""What a longer default must keep of the decode speed."""
-_MOST_TRIES = 4
+"""What a longer default must keep of the speed of decode, and of a whole request."""
+_MOST_TRIES = 6
+_NEAR = 1.1
+"""The search for the longest context ends within this factor of one that does not fit."""
 
 
 def with_default_context(search: Search) -> tuple[Search, Choice]:
@@ -18,14 +23,14 @@ def with_default_context(search: Search) -> tuple[Search, Choice]:
     longer = [context for context in contexts if context > choice.fit.limits.context]
     if options.context or options.kv_tokens or not longer or not choice.fit.fits:
         return search, choice
-    pace, speed, too_slow = search.best_pace(), Predictor(choice.fit).decode(), []
+    pace, predicted, too_slow = search.best_pace(), Predictor(choice.fit).pace(), []
     for context in longer:
         other = search.at(context)
         if pace is None or (estimate := other.best_pace()) is None:
             continue
         # The estimate is rough, so it only rules out what is clearly too slow.
-        rival = other.choose() if pace.decode / estimate.decode > _LEAST_SPEED - 0.1 else None
-        if rival is None or Predictor(rival.fit).decode() < _LEAST_SPEED * speed:
+        rival = other.choose() if _kept(pace, estimate) > _LEAST_SPEED - 0.1 else None
+        if rival is None or _kept(predicted, Predictor(rival.fit).pace()) < _LEAST_SPEED:
             too_slow.append(context)
         elif rival.fit.fits and rival.fit.limits.context >= context:
             search, choice = other, rival
@@ -36,16 +41,31 @@ def with_default_context(search: Search) -> tuple[Search, Choice]:
     return search, choice
 
 
+def _kept(before: Pace, after: Pace) -> float:
+    return min(before.decode / after.decode, before.request_seconds / after.request_seconds)
+
+
 def largest_context(search: Search, choice: Choice) -> int:
     """The longest context for which a plan was found to fit, with any split that the options allow."""
     held = choice.fit.largest_context
-    context = max(search.model.trained_context, search.offer.options.context or 0)
+    context = too_long = max(search.model.trained_context, search.offer.options.context or 0)
     for _ in range(_MOST_TRIES):
         if context <= held:
             break
-        fit = search.at(context, fixed=True).choose().fit
-        if fit.fits:
-            return context
-        # What comes nearest to fitting is the roomiest split, so its own limit is the next thing to try.
-        context = fit.largest_context
+        fit = search.at(context, fixed=True).choose(first_fit=True).fit
+        held, too_long = (context, too_long) if fit.fits else (held, context)
+        # What comes nearest to fitting is often the roomiest split, so its own limit is worth a try.
+        is_hint = not fit.fits and held < fit.largest_context < too_long
+        context = fit.largest_context if is_hint else _between(search, held, too_long)
     return held
+
+
+def _between(search: Search, held: int, too_long: int) -> int:
+    """A context between the two that seems to fit, or 0."""
+    least = max(held, LEAST_CONTEXT)
+    while too_long > _NEAR * least:
+        context = isqrt(least * too_long) // PAGE_TOKENS * PAGE_TOKENS
+        if search.at(context, fixed=True).feasible:
+            return context
+        too_long = context
+    return 0

@@ -6,7 +6,7 @@ from itertools import islice
 
 from rowsplit.options import counted
 from rowsplit.planning.candidates import Candidate, names
-from rowsplit.planning.context import with_default_context
+from rowsplit.planning.context import largest_context, with_default_context
 from rowsplit.planning.memory_budget import size_text
 from rowsplit.planning.memory_fit import MemoryFit
 from rowsplit.planning.offload import can_offload
@@ -23,7 +23,8 @@ def explained(search: Search) -> Choice:
     if (search.offer.options.context or 0) > model.trained_context:
         trained = f"{model.trained_context:,} tokens"
         notes.append(f"the model was trained for {trained}, and may answer badly beyond them")
-    return replace(choice, notes=tuple(notes))
+    largest = None if choice.fit.fits else largest_context(search, choice)
+    return replace(choice, notes=tuple(notes), largest_context=largest)
 
 
 def _reasons(search: Search, choice: Choice, candidate: Candidate) -> Iterator[str]:
@@ -55,12 +56,10 @@ def _host_resident(search: Search, fit: MemoryFit) -> Iterator[str]:
     layers = {node.layer for node in nodes if node.op == "experts"}
     if options.host_expert_layers and not layers:
         flag = "--cpu-moe" if options.cpu_moe else "--n-cpu-moe"
-        why = (
-            "those layers have no experts"
-            if any(map(can_offload, sessions))
-            else "no GPU has memory of its own"
-        )
-        yield f"{flag} changes nothing, as {why}"
+        if any(map(can_offload, sessions)):
+            yield f"{flag} keeps no experts in host memory, as those layers have none"
+        else:
+            yield f"{flag} changes nothing, as no GPU has memory of its own"
     pinned = all(offload.pinned for offload in offloads.values())
     if options.expert_cache_bytes and not (layers and pinned):
         yield "--expert-cache changes nothing, as no experts are in pinned host memory"
@@ -74,6 +73,8 @@ def _host_resident(search: Search, fit: MemoryFit) -> Iterator[str]:
     gpus = ", ".join(sessions[rank].name for rank in offloads)
     why = "as asked" if search.offloader.is_forced else f"for lack of room on {gpus}"
     yield f"{size} of weights stay in {'pinned ' * pinned}host memory, {why}: {', '.join(kinds)}"
+    if fit.limits.states and (streams := fit.limits.most_sequences) > 1:
+        yield f"the state of {streams} streams takes room from weights, so lower --streams if you need fewer"
     if not pinned and search.offer.pinning:
         yield f"kernels on {gpus} cannot read host memory, so nothing is cached, which is slower"
     if helpers := dict.fromkeys(offload.cpu.name for offload in offloads.values() if offload.cpu):

@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from math import comb
 
-from rowsplit.lower.offload.spec import HostSpeeds
+from rowsplit.lower.offload.spec import SMALL_STEP_ROWS, HostSpeeds
 from rowsplit.planning.routing import Routing
 
 _MATMUL_SECONDS = {True: 15e-6, False: 80e-6}
 """What a host-resident matmul costs besides its bytes: with pinned memory, and with the host in between."""
 _LOOK_UP_SECONDS = 10e-6
 """The seven small kernels that a layer of cached experts runs even if it misses none."""
+_FLOPS_PER_BYTE = 2 * 8 / 4.5
+"""For one token, in a file of about four bits a weight."""
 
 
 @dataclass(frozen=True)
@@ -70,14 +72,22 @@ class HostTraffic:
         return seconds + self.expert_layers * layer
 
     def stream_seconds(self, tokens: int, borrowed_bytes: float) -> float:
-        """The link's time in a large step, which takes `borrowed_bytes` of the pool for its scratch."""
+        """The host's time in a step of a prompt, which takes `borrowed_bytes` of the pool for its scratch."""
         kept = max(self.pool_bytes - borrowed_bytes, 0.0)
         # Copies that the step overwrites cross twice: for their use, and to be put back.
         overwritten = min(self.dense_bytes, self.pool_bytes) - min(self.dense_bytes, kept)
         dense = max(self.dense_bytes - kept, 0.0) + overwritten
-        return (
-            dense + self.streamed_expert_bytes(tokens, borrowed_bytes)
-        ) / self.speeds.link_bytes_per_second
+        experts = self.streamed_expert_bytes(tokens, borrowed_bytes)
+        rows_per_expert = max(tokens * self.used / self.experts, 1)
+        return dense / self._rate(tokens, tokens) + experts / self._rate(tokens, rows_per_expert)
+
+    def _rate(self, tokens: int, rows: float) -> float:
+        """Bytes a second, of matrices that each multiply so many rows. The CPU helps only in small steps."""
+        link = self.speeds.link_bytes_per_second
+        if tokens > SMALL_STEP_ROWS or not self.speeds.cpu_bytes_per_second:
+            return link
+        cpu = 1 / self.speeds.cpu_seconds(1, _FLOPS_PER_BYTE * rows)
+        return link + cpu if self.pinned else max(link, cpu)
 
     def streamed_expert_bytes(self, tokens: int, borrowed_bytes: float) -> float:
         """Those that such a step needs and does not find in what is left of the cache."""

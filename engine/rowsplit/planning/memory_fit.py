@@ -222,8 +222,8 @@ class MemoryFit:
             low, high = (guess, high) if max(excesses(guess)) <= 0 else (low, guess)
         return low * PAGE_TOKENS
 
-    def refusal(self, without: Sequence[str] = ()) -> str:
-        """One sentence with the device, the shortfall and what would fit."""
+    def refusal(self, without: Sequence[str] = (), largest_context: int | None = None) -> str:
+        """One sentence with the device, the shortfall and what would fit, perhaps with another split."""
         sessions, limits = self.topology.sessions, self.limits
         lead = f"Without {', '.join(without)}, the model" if without else "The model"
         worst = max(self.uses(limits), key=lambda use: use.short_bytes)
@@ -253,12 +253,12 @@ class MemoryFit:
                 f"{lead} needs a buffer of {size_text(sizes.largest_bytes)} on {session.name}, whose largest "
                 f"allocation is {size_text(session.device.max_allocation_bytes)}"
             )
-        return f"{cause}; {self._remedy()}."
+        return f"{cause}; {self._remedy(largest_context or self.largest_context)}."
 
-    def _remedy(self) -> str:
-        if self.largest_context:
+    def _remedy(self, largest_context: int) -> str:
+        if largest_context:
             flags = "--kv-tokens and --context" if self.options.kv_tokens else "--context"
-            return f"{flags} {self.largest_context} would fit"
+            return f"{flags} {largest_context} would fit"
         limits = self.limits
         sizes = dict(
             zip((session.name for session in self.topology.sessions), self.sizes(limits), strict=True)

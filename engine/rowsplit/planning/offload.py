@@ -97,6 +97,14 @@ class Offloader:
         return bool(self._asked and any(map(can_offload, self._offer.sessions)) and self._experts)
 
     @cached_property
+    def has_fixed_cache(self) -> bool:
+        """Whether the options ask for a cache of experts, and there can be one."""
+        sessions = filter(can_offload, self._offer.sessions)
+        return bool(
+            self._offer.options.expert_cache_bytes and any(map(self._pins, sessions)) and self._experts
+        )
+
+    @cached_property
     def most_bytes(self) -> int:
         """All that can leave."""
         return sum(map(size_of, (*self._experts, *self._movable.dense, *self._movable.embeddings)))

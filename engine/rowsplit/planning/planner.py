@@ -57,7 +57,7 @@ def accepted(choice: Choice, without: Collection[str] = ()) -> ExecutionPlan:
     """Raises InputError if it does not fit. `without` names the sessions that were left out."""
     fit = choice.fit
     if not fit.fits:
-        raise InputError(fit.refusal(sorted(without)))
+        raise InputError(fit.refusal(sorted(without), choice.largest_context))
     verify(fit.plan)
     prompt_cache = plan_prompt_cache(fit)
     if prompt_cache.refusal is not None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from rowsplit.planning.cost import DECODE_DEPTH, PREFILL_TOKENS, matrix_bytes
+from rowsplit.planning.cost import DECODE_DEPTH, PREFILL_TOKENS, PROMPT_TOKENS, Pace, matrix_bytes
 from rowsplit.planning.host_traffic import HostTraffic
 from rowsplit.planning.memory_fit import MemoryFit
 from rowsplit.planning.offload import summed, with_experts
@@ -89,6 +89,10 @@ class Predictor:
         tokens = min(prompt, self._fit.limits.step_tokens)
         cost, chunks = self.chunk(tokens, prompt // 2, even=even), -(-prompt // tokens)
         return tokens * chunks / (cost.seconds + (chunks - 1) * cost.busiest_seconds)
+
+    def pace(self) -> Pace:
+        """For the request by which candidates are ranked."""
+        return Pace(1 / self.decode(), 1 / self.prefill(PROMPT_TOKENS))
 
     def chunk(self, tokens: int, before: int, *, even: bool = False) -> StepCost:
         """The link works beside the arithmetic, so a step takes the longer of the two."""

@@ -26,7 +26,8 @@ def make_report(search: Search, choice: Choice, *, depth: int = 0, tensors: bool
             layers[rank].add(task.node.layer)
     groups = {rank: number for number, group in enumerate(plan.request.groups) for rank in group}
     prompt_cache = plan_prompt_cache(fit)
-    refusal = prompt_cache.refusal if fit.fits else fit.refusal()
+    largest = largest_context(search, choice) if choice.largest_context is None else choice.largest_context
+    refusal = prompt_cache.refusal if fit.fits else fit.refusal(largest_context=largest)
     described = [
         {
             "name": session.name,
@@ -73,7 +74,7 @@ def make_report(search: Search, choice: Choice, *, depth: int = 0, tensors: bool
             "session_bytes": list(prompt_cache.session_bytes),
         },
         "draft": _draft(fit),
-        "largest_context": largest_context(search, choice),
+        "largest_context": largest,
         "largest_context_of_split": fit.largest_context,
         "trained_context": fit.model.trained_context,
         **_predictions(fit, depth),

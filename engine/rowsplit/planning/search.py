@@ -1,7 +1,7 @@
 """Chooses among the candidates, and finds a ratio with which the model fits.
 
 Candidates are ranked by the predicted time of one request, prompt and reply together. The first whose
-real buffers fit is taken.
+real buffers fit is taken, unless it fits only with steps shorter than its rank assumed.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -21,12 +21,13 @@ from rowsplit.planning.memory_budget import fill, fill_in_order, memory_budgets
 from rowsplit.planning.memory_fit import LEAST_CONTEXT, MemoryFit, needed_context
 from rowsplit.planning.offload import Offloader, can_offload
 from rowsplit.planning.pipelining import evened
+from rowsplit.planning.prediction import Predictor
 from rowsplit.planning.sessions import SessionSpec, choose_transport
 from rowsplit.planning.topology import Topology
 from rowsplit_partition.cost import Link
 from rowsplit_partition.plan import PlanRequest
 
-_MOST_CANDIDATES_SIZED = 4
+_MOST_CANDIDATES_SIZED = 12
 _MOST_CORRECTIONS = 6
 _TIGHT = 1.1
 """GPUs that seem to hold less than this much of the model may prove too small, so offloading stands by."""
@@ -45,6 +46,8 @@ class Choice:
     """What was chosen for the user, and why."""
     candidate: Candidate | None = None
     """None where the options left nothing to choose."""
+    largest_context: int | None = None
+    """If it does not fit, the longest context that does, with any split."""
 
 
 class Search:
@@ -72,17 +75,15 @@ class Search:
         best = islice(self.ranked(self.feasible, lambda _: FREE_LINK), 1)
         return [group for candidate in best for group in candidate.groups if len(group) > 1]
 
-    def choose(self) -> Choice:
+    def choose(self, *, first_fit: bool = False) -> Choice:
+        """`first_fit` is quicker, for a caller that asks only whether anything fits."""
         offer, options = self.offer, self._options
         if offer.is_settled and not self.offloader.is_forced:
             choice = Choice(*self._fit(self._evened(offer.given), self._context))
             if choice.fit.fits_with(choice.fit.limits_at(self._context)) or not self._offloaded:
                 return choice
-        ordered = self.ranked(self.feasible, self.profile.link) if offer.is_auto else self.feasible
-        for candidate in islice(ordered, _MOST_CANDIDATES_SIZED):
-            choice = self._settle(candidate, self._context)
-            if choice.fit.fits_with(choice.fit.limits_at(self._context)):
-                return choice
+        if (best := self._best_that_fits(first_fit)) is not None:
+            return best
 
         # Whole layers need the least scratch, so they leave the most memory for a shorter context.
         candidate = max(self._candidates, key=lambda c: (len(c.sessions), len(c.groups), c.offloaded))
@@ -90,6 +91,27 @@ class Search:
         if not choice.fit.fits and not options.context and not options.kv_tokens:
             return self._settle(candidate, min(self._context, LEAST_CONTEXT))
         return choice
+
+    def _best_that_fits(self, first_fit: bool) -> Choice | None:
+        is_auto, link = self.offer.is_auto, self.profile.link
+        ordered = self.ranked(self.feasible, link) if is_auto else self.feasible
+        best, best_seconds = None, float("inf")
+        for candidate in islice(ordered, _MOST_CANDIDATES_SIZED):
+            if best and candidate.handicap * self.pace(candidate, link).request_seconds >= best_seconds:
+                break
+            choice = self._settle(candidate, self._context)
+            limits = choice.fit.limits_at(self._context)
+            if not choice.fit.fits_with(limits):
+                continue
+            # Host-resident weights cross the link in every step, and the rank is for a prompt in one step.
+            is_cramped = is_auto and candidate.offloaded and limits.step_tokens < PROMPT_TOKENS
+            if first_fit or not (best or is_cramped):
+                return choice
+            if (seconds := candidate.handicap * Predictor(choice.fit).pace().request_seconds) < best_seconds:
+                best, best_seconds = choice, seconds
+            if not is_cramped:
+                break
+        return best
 
     def best_pace(self) -> Pace | None:
         """An estimate for what `choose` would give; None if nothing seems to fit."""
@@ -128,7 +150,11 @@ class Search:
         """In the order in which a named mode tries them: the GPUs, then host memory, then layers on a CPU."""
         if self.offloader.is_forced and self._offloaded:
             return self._offloaded
-        return [*self._resident[:1], *self._offloaded, *self._resident[1:]]
+        found = [*self._resident[:1], *self._offloaded, *self._resident[1:]]
+        if self.offloader.has_fixed_cache and self._offloaded:
+            # A cache that does not fit is refused, and not got round by running layers on a CPU.
+            return [each for each in found if all(s.device.kind == "gpu" for s in each.sessions)]
+        return found
 
     def _lacking_bytes(self, candidate: Candidate) -> float:
         """Negative if its sessions seem to have memory to spare."""
