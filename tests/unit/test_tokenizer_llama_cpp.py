@@ -64,10 +64,9 @@ def test_pre_tokenizer(llama_tokenize, tmp_path, name):
     assert_agree(llama_tokenize, write_gguf(tmp_path / "v.gguf", tiny.byte_level(name, text)), text)
 
 
-@pytest.mark.parametrize("alias", ["joyai-llm", "hunyuan-dense"])
-def test_other_names_of_deepseek_v3(llama_tokenize, tmp_path, alias):
-    text = COMPARABLE["deepseek-v3"]
-    assert_agree(llama_tokenize, write_gguf(tmp_path / "v.gguf", tiny.byte_level(alias, text)), text)
+def test_the_name_in_deepseek_v4_files_has_the_rules_of_v3():
+    v4, v3 = (Tokenizer(tiny.byte_level(name, TEXT)) for name in ("joyai-llm", "deepseek-v3"))
+    assert v4.encode(TEXT) == v3.encode(TEXT)
 
 
 def test_glm4_has_the_rules_of_llama_3():
@@ -90,12 +89,12 @@ def test_kimi_cuts_at_a_change_of_case_and_around_han():
 
 
 # Pixtral has Mistral's tokenizer, which some builds of llama.cpp take for Llama 3's.
-ALIASES = [alias for pre in PRE_TOKENIZERS.values() for alias in pre.aliases if alias != "pixtral"]
+ALIASES = {alias: name for name, pre in PRE_TOKENIZERS.items() for alias in pre.aliases if alias != "pixtral"}
 
 
 @pytest.mark.parametrize("alias", ALIASES)
 def test_alias(llama_tokenize, tmp_path, alias):
-    text = TEXT[:500]
+    text = COMPARABLE.get(ALIASES[alias], TEXT)[:500]
     assert_agree(llama_tokenize, write_gguf(tmp_path / "v.gguf", tiny.byte_level(alias, text)), text)
 
 
