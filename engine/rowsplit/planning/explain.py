@@ -6,7 +6,7 @@ from itertools import islice
 
 from rowsplit.options import counted
 from rowsplit.planning.candidates import Candidate, names
-from rowsplit.planning.context import largest_context, with_default_context
+from rowsplit.planning.context import with_default_context
 from rowsplit.planning.memory_budget import size_text
 from rowsplit.planning.memory_fit import MemoryFit
 from rowsplit.planning.offload import can_offload
@@ -23,8 +23,7 @@ def explained(search: Search) -> Choice:
     if (search.offer.options.context or 0) > model.trained_context:
         trained = f"{model.trained_context:,} tokens"
         notes.append(f"the model was trained for {trained}, and may answer badly beyond them")
-    largest = None if choice.fit.fits else largest_context(search, choice)
-    return replace(choice, notes=tuple(notes), largest_context=largest)
+    return replace(choice, notes=tuple(notes))
 
 
 def _reasons(search: Search, choice: Choice, candidate: Candidate) -> Iterator[str]:

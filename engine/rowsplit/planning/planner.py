@@ -9,13 +9,14 @@ from rowsplit.lower.programs import Lowered, Lowering
 from rowsplit.lower.rounds import has_ngram_rounds, with_rounds
 from rowsplit.models.registry import Model
 from rowsplit.options import Options
+from rowsplit.planning.context import largest_context
 from rowsplit.planning.cost import CostModel
 from rowsplit.planning.draft import DraftPlacement
 from rowsplit.planning.hardware import HardwareProfile
 from rowsplit.planning.memory_fit import MemoryFit
 from rowsplit.planning.pipelining import decode_batches, prompt_chunk
 from rowsplit.planning.prompt_cache import plan_prompt_cache
-from rowsplit.planning.search import Choice
+from rowsplit.planning.search import Choice, Search
 from rowsplit.planning.topology import Topology
 from rowsplit.step import Limits
 from rowsplit_partition.plan import Plan
@@ -53,11 +54,14 @@ def plan_fixed(model: Model, options: Options, topology: Topology) -> ExecutionP
     return accepted(Choice(MemoryFit(model, options, topology, CostModel(model.graph), HardwareProfile())))
 
 
-def accepted(choice: Choice, without: Collection[str] = ()) -> ExecutionPlan:
-    """Raises InputError if it does not fit. `without` names the sessions that were left out."""
+def accepted(choice: Choice, without: Collection[str] = (), search: Search | None = None) -> ExecutionPlan:
+    """Raises InputError if it does not fit. `without` names the sessions that were left out.
+
+    With the `search` that made the choice, a refusal can name a context that only another split holds.
+    """
     fit = choice.fit
     if not fit.fits:
-        raise InputError(fit.refusal(sorted(without), choice.largest_context))
+        raise InputError(fit.refusal(sorted(without), largest_context(search, choice) if search else None))
     verify(fit.plan)
     prompt_cache = plan_prompt_cache(fit)
     if prompt_cache.refusal is not None:

@@ -26,7 +26,7 @@ def make_report(search: Search, choice: Choice, *, depth: int = 0, tensors: bool
             layers[rank].add(task.node.layer)
     groups = {rank: number for number, group in enumerate(plan.request.groups) for rank in group}
     prompt_cache = plan_prompt_cache(fit)
-    largest = largest_context(search, choice) if choice.largest_context is None else choice.largest_context
+    largest = largest_context(search, choice)
     refusal = prompt_cache.refusal if fit.fits else fit.refusal(largest_context=largest)
     described = [
         {

@@ -46,8 +46,6 @@ class Choice:
     """What was chosen for the user, and why."""
     candidate: Candidate | None = None
     """None where the options left nothing to choose."""
-    largest_context: int | None = None
-    """If it does not fit, the longest context that does, with any split."""
 
 
 class Search:

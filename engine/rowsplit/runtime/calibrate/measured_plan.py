@@ -46,10 +46,11 @@ def plan_model(
 ) -> ExecutionPlan:
     """Choose what the options leave open. `without` names sessions to leave out."""
     setbacks = setbacks or Setbacks()
-    choice = LocalPlanner(model, options, progress, setbacks=setbacks, found=found).choose(without)
+    planner = LocalPlanner(model, options, progress, setbacks=setbacks, found=found)
+    choice = planner.choose(without)
     if model.fallback is not None and not choice.fit.fits:
         return plan_model(model.fallback, options, progress, without, setbacks, found)
-    return accepted(replace(choice, notes=(*setbacks.notes, *choice.notes)), without)
+    return accepted(replace(choice, notes=(*setbacks.notes, *choice.notes)), without, planner.search)
 
 
 class LocalPlanner:
