@@ -26,6 +26,9 @@ _BLOCK_BYTES = 2 << 20
 _HANDLE_BYTES = 64
 _MOST_RESIDENT_KERNELS = 128
 """That a GPU runs at once, over all of its slices."""
+_STACK_BYTES = 128
+"""The driver sets this much aside for every thread that the GPU can hold, and more once a kernel needs it.
+Its default of 1 KiB takes 264 MiB of an H100."""
 _STAMP = Kernel("stamp", ("rowsplit/drivers/cuda_stamp.cl",), (), 1)
 _STAMPS, _MOST_STAMPS = "stamps", 1 << 16
 
@@ -38,6 +41,7 @@ class Driver:
         handle = call(cu.cuDeviceGet, device.address[0])
         primary = call(cu.cuDevicePrimaryCtxRetain, handle)
         call(cu.cuCtxSetCurrent, primary)
+        call(cu.cuCtxSetLimit, cu.CUlimit.CU_LIMIT_STACK_SIZE, _STACK_BYTES)
         # The card's own, since `device` may have been given fewer abilities in order to try other kernels.
         major, minor = (
             call(cu.cuDeviceGetAttribute, which, handle)
@@ -318,6 +322,10 @@ class Queue:
         if key not in self._functions:
             function = call(cu.cuModuleGetFunction, self.module(key[0]), kernel.entry.encode())
             self._functions[key] = function
+            # The driver would keep the rest as a cache, and the next kernel could not start beside this one.
+            if self._driver.overlaps and kernel.large_local_bytes > 100 << 10:
+                carve_out = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+                call(cu.cuFuncSetAttribute, function, carve_out, 100)
         attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         if kernel.large_local_bytes > 8 << 10:
             call(cu.cuFuncSetAttribute, self._functions[key], attribute, kernel.large_local_bytes)
