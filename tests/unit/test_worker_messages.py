@@ -3,6 +3,7 @@
 import math
 import os
 import socket
+import threading
 from contextlib import closing
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from exchange_suite import LIMITS, Rig
 from rowsplit import DeviceError
 from rowsplit.device import Device
 from rowsplit.ipc.channel import Channel
-from rowsplit.ipc.messages import LoadPrograms, RemoteCall
+from rowsplit.ipc.messages import FileBytes, LoadPrograms, RemoteCall
+from rowsplit.ipc.outbox import Outbox
 from rowsplit.ops.common.builder import BODY
 from rowsplit.ops.common.step_metadata import HEADER_WORDS, STEP
 from rowsplit.program import Arena, Buffer, HostExchange, Kernel, Launch, Load, Program
@@ -48,3 +50,18 @@ def test_too_many_rows_and_too_large_a_table_raise(tmp_path, words, rows, reason
         rig.load(PlanRequest(((0,),), (1,)))
         with pytest.raises(DeviceError, match=reason):
             rig.deployment.submit(STEP, np.zeros(words, np.int32), [(BODY, rows)]).result()
+
+
+def test_an_outbox_never_waits_for_its_reader_and_keeps_the_order():
+    (ours, theirs), outbox = map(Channel, socket.socketpair()), Outbox()
+    sender = threading.Thread(target=outbox.drain, args=(ours,), daemon=True)
+    sender.start()
+    for sizes in ([1, 2], [3, 8 << 20, 5, 1 << 20, 0], [8 << 20, 7]):
+        payloads = [os.urandom(size) for size in sizes]
+        for number, payload in enumerate(payloads):
+            (outbox.put if number % 3 == 2 else outbox.hurry)(FileBytes(number), payload)
+        assert [theirs.receive() for _ in sizes] == [(FileBytes(n), each) for n, each in enumerate(payloads)]
+    outbox.close()
+    sender.join()
+    ours.close()
+    theirs.close()

@@ -21,6 +21,11 @@ _ENCODER = msgspec.msgpack.Encoder(enc_hook=lambda x: os.fsencode(x) if isinstan
 _DECODER: Any = msgspec.msgpack.Decoder(Message, dec_hook=lambda _, path: Path(os.fsdecode(path)))
 
 
+def frame(message: Message, payload: Bytes) -> bytes:
+    encoded = _ENCODER.encode(message)
+    return b"".join((_SIZES.pack(len(encoded), len(payload)), encoded, payload))
+
+
 class Channel:
     """One end of a socket pair, or of an authenticated connection. No other process has it."""
 
@@ -29,9 +34,17 @@ class Channel:
         self._sending = threading.Lock()
 
     def send(self, message: Message, payload: Bytes = b"") -> None:
-        encoded = _ENCODER.encode(message)
+        self.send_bytes(frame(message, payload))
+
+    def send_bytes(self, data: bytes) -> None:
         with self._sending:
-            self._socket.sendall(b"".join((_SIZES.pack(len(encoded), len(payload)), encoded, payload)))
+            self._socket.sendall(data)
+
+    def send_some(self, data: bytes) -> int:
+        """Gives how many bytes left without waiting. The caller must send the rest before anything else."""
+        with self._sending, contextlib.suppress(OSError):
+            return self._socket.send(data, socket.MSG_DONTWAIT)
+        return 0
 
     def receive(self) -> tuple[Message, bytes]:
         """Raises EOFError once the other end is gone."""

@@ -10,7 +10,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any
 
 from rowsplit.device_spec import host_of
@@ -18,6 +17,7 @@ from rowsplit.drivers.protocol import Bytes
 from rowsplit.errors import DeviceError, InputError, OutOfMemoryError, PinningError, RowsplitError
 from rowsplit.ipc import messages
 from rowsplit.ipc.channel import Channel
+from rowsplit.ipc.outbox import Outbox
 from rowsplit.options import Options
 from rowsplit.planning.sessions import SessionSpec
 from rowsplit.runtime.launch.local_launcher import LocalLauncher
@@ -58,11 +58,11 @@ class _Worker:
     ) -> None:
         self.number = number
         self.ranks = [rank for rank, session in enumerate(sessions) if session.worker == number]
-        self.outbox: SimpleQueue[tuple[messages.ToWorker, Bytes] | None] = SimpleQueue()
+        self.outbox = Outbox()
         first = sessions[self.ranks[0]]
         own_cache = remote_cache if host_of(first.name) else cache
         self.outbox.put(
-            (messages.OpenDevice(first.device, self.ranks, own_cache, first.cores, first.host_cores), b"")
+            messages.OpenDevice(first.device, self.ranks, own_cache, first.cores, first.host_cores)
         )
         self.silent_seconds = 0.0
         self.excused_seconds = OPENING_SECONDS
@@ -145,7 +145,8 @@ class Supervisor:
             self._open[number] = _OpenCall(future, convert, seconds)
             for worker in self._workers:
                 own = command(worker.ranks) if callable(command) else command
-                worker.outbox.put((messages.RemoteCall(number, own), payload))
+                send = worker.outbox.hurry if isinstance(own, messages.RunStep) else worker.outbox.put
+                send(messages.RemoteCall(number, own), payload)
         return future
 
     def statuses(self) -> list[messages.SessionStatus]:
@@ -192,8 +193,7 @@ class Supervisor:
 
     def _send(self, worker: _Worker, channel: Channel) -> None:
         try:
-            while (item := worker.outbox.get()) is not None:
-                channel.send(*item)
+            worker.outbox.drain(channel)
         except OSError:
             pass  # The receiving thread reports a worker that is gone.
         except Exception as error:
@@ -234,7 +234,7 @@ class Supervisor:
     def _send_file(self, worker: _Worker, asked: messages.ReadFile) -> None:
         try:
             worker.outbox.put(
-                (messages.FileBytes(asked.id), self.files[asked.path].read(asked.region).tobytes())
+                messages.FileBytes(asked.id), self.files[asked.path].read(asked.region).tobytes()
             )
         except InputError as error:
             self._stop(error)
@@ -266,7 +266,7 @@ class Supervisor:
             whole = messages.AllGather(part.ranks, dict(sorted(self._gathering.pop(part.ranks).items())))
         for worker in self._workers:
             if worker.ranks[0] in part.ranks:
-                worker.outbox.put((whole, b""))
+                worker.outbox.put(whole)
 
     def _watch(self) -> None:
         # Time is counted in ticks, so that suspending the front, or the machine, is nobody's fault.
@@ -300,7 +300,7 @@ class Supervisor:
 
     def _abort(self) -> None:
         for worker in self._workers:
-            worker.outbox.put((messages.Abort(), b""))
+            worker.outbox.put(messages.Abort())
 
     def _fault(self, rank: int, what: str, kind: type[DeviceError] = DeviceError) -> None:
         session = self.sessions[rank]
@@ -319,7 +319,7 @@ class Supervisor:
         self._stopped.set()
         self._launcher.kill()
         for worker in self._workers:
-            worker.outbox.put(None)
+            worker.outbox.close()
         for request in failed:
             request.future.set_exception(error)
         return True

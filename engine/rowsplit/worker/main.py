@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Sequence
 from functools import partial
+from queue import Queue as JoinableQueue
 from queue import SimpleQueue
 
 from rowsplit.cache import cache_dir
@@ -43,7 +44,8 @@ class Worker:
         self._shared = SharedMemory(arena_descriptor, self._all_gather)
         self._reader = WeightReader(channel)
         self._gathered: SimpleQueue[messages.Offers] = SimpleQueue()
-        self._calls: SimpleQueue[tuple[messages.RemoteCall, bytes]] = SimpleQueue()
+        self._calls: JoinableQueue[tuple[messages.RemoteCall, bytes]] = JoinableQueue()
+        """Loads, and the calls that must wait for one."""
         self._opening = opening = channel.expect(messages.OpenDevice)
         self._cache = opening.cache or cache_dir() / "kernels"
         # Before any thread starts, since threads inherit their cores.
@@ -59,7 +61,10 @@ class Worker:
                 message, payload = self._channel.receive()
                 match message:
                     case messages.RemoteCall():
-                        self._calls.put((message, payload))
+                        if self._calls.unfinished_tasks or isinstance(message.command, messages.LoadPrograms):
+                            self._calls.put((message, payload))
+                        else:
+                            self._hand_on(message, payload)
                     case messages.AllGather():
                         self._gathered.put(message.offers)
                     case messages.FileBytes():
@@ -81,11 +86,15 @@ class Worker:
                 call, payload = self._calls.get()
                 if isinstance(call.command, messages.LoadPrograms):
                     self._load(driver, call.id, call.command)
-                    continue
-                for threads in [each for each in self._threads if each.sessions] or self._threads:
-                    threads.calls.put((call, payload))
+                else:
+                    self._hand_on(call, payload)
+                self._calls.task_done()
         except Exception as error:
             self._threads[0].report(error, "loading", self._opening.ranks[0])
+
+    def _hand_on(self, call: messages.RemoteCall, payload: bytes) -> None:
+        for threads in [each for each in self._threads if each.sessions] or self._threads:
+            threads.calls.put((call, payload))
 
     def _all_gather(self, ranks: tuple[int, ...], offers: messages.Offers) -> messages.Offers:
         self._channel.send(messages.AllGather(ranks, offers))
