@@ -9,23 +9,21 @@ from dataclasses import replace
 
 from rowsplit.device import Device
 from rowsplit.lower.draft import DRAFT
+from rowsplit.lower.joined import Buckets, joined
 from rowsplit.ops.common.builder import BODY, HEAD, MTP_BODY, MTP_HEAD, SAMPLE
 from rowsplit.ops.common.launch_context import kernel, pitch
 from rowsplit.ops.common.round_table import CURSORS, ROUND
 from rowsplit.ops.common.step_metadata import SAMPLING, STEP
-from rowsplit.program import Launch, Program, ProgramStep
+from rowsplit.program import Launch, Program
 from rowsplit.step import Limits
 from rowsplit_partition.plan import Plan
 
 BEGIN, ACCEPT, EXTEND = "begin_round", "accept_drafts", "extend_drafts"
 """Each is named after its kernel."""
 WHOLE_CHECK, REST_OF_DRAFT, WHOLE_DRAFT = "whole check", "rest of a draft", "whole draft"
-"""Sections that join others, since a GPU idles between two batches. Only a lone session has them."""
+"""Sections that join others. Only a lone session has them."""
 NGRAM_KINDS = ("gpu",)
 """The devices that check n-grams in rounds. Beside a CPU's steps, the host's turn is too short to matter."""
-
-
-Buckets = Mapping[int, tuple[ProgramStep, ...]]
 
 
 def drafter_sections(*, has_head: bool) -> tuple[str, str, str]:
@@ -75,21 +73,8 @@ def with_rounds(
 
 
 def _joined(sections: Mapping[str, Buckets], drafter: Sequence[str]) -> dict[str, Buckets]:
-    """Each has its parts' buckets, up to the most rows that are sampled."""
-
-    def joined(*names: str) -> Buckets:
-        most = max(sections[SAMPLE])
-        return {
-            rows: tuple(step for name in names for step in _bucket(sections[name], rows))
-            for rows in sorted({min(rows, most) for name in names[:-1] for rows in sections[name]})
-        }
-
-    found = {WHOLE_CHECK: joined(BODY, HEAD, SAMPLE, ACCEPT)}
+    """Each goes up to the most rows that are sampled."""
+    parts: dict[str, Sequence[str]] = {WHOLE_CHECK: (BODY, HEAD, SAMPLE, ACCEPT)}
     if drafter:
-        found |= {REST_OF_DRAFT: joined(*drafter[1:], EXTEND), WHOLE_DRAFT: joined(*drafter, EXTEND)}
-    return found
-
-
-def _bucket(buckets: Buckets, rows: int) -> tuple[ProgramStep, ...]:
-    """A section's last bucket may be larger than any step, so another's last one can be under `rows`."""
-    return buckets[min((most for most in buckets if most >= rows), default=max(buckets))]
+        parts |= {REST_OF_DRAFT: (*drafter[1:], EXTEND), WHOLE_DRAFT: (*drafter, EXTEND)}
+    return {name: joined(sections, names, max(sections[SAMPLE])) for name, names in parts.items()}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from rowsplit.errors import InputError
+from rowsplit.lower.joined import with_whole_step
 from rowsplit.lower.programs import Lowered, Lowering
 from rowsplit.lower.rounds import has_ngram_rounds, with_rounds
 from rowsplit.models.registry import Model
@@ -46,6 +47,8 @@ class ExecutionPlan:
             in_rounds = draft.shares_tokens and not draft.model.recurrent
         if in_rounds:
             programs = list(with_rounds(self.plan, programs, devices, self.limits, lowered.fences))
+        if len(programs) == 1 and devices[0].kind == "gpu" and not programs[0].host_bytes:
+            programs = [with_whole_step(programs[0])]
         return replace(lowered, programs=programs)
 
 

@@ -18,6 +18,7 @@ from rowsplit.errors import DeviceError, InputError
 from rowsplit.file_stamp import FileStamp
 from rowsplit.gguf.header import Header
 from rowsplit.ipc.messages import ReadValue
+from rowsplit.lower.joined import WHOLE_STEP, WHOLE_STEP_ROWS
 from rowsplit.lower.programs import SAMPLE_ALONE
 from rowsplit.models.draft import build_with_draft
 from rowsplit.ops.common.builder import BODY, HEAD, MTP_BODY, MTP_HEAD, MTP_SECTIONS, SAMPLE
@@ -207,11 +208,15 @@ class ModelRunner:
     def sample(
         self, sample_params: Sequence[SampleParams | None], *, feed_back: bool = True
     ) -> Future[NDArray[np.int32]]:
+        rows, section = len(sample_params), SAMPLE if feed_back or self.limits.stages == 1 else SAMPLE_ALONE
+        can_join = rows <= WHOLE_STEP_ROWS and WHOLE_STEP in self.execution_plan.lowered.programs[0].sections
+        if can_join and self.deployment.withdraw([(BODY, rows), (HEAD, rows)]):
+            section = WHOLE_STEP
         return self.deployment.submit(
             SAMPLING,
             sampling_table(sample_params),
-            [(SAMPLE if feed_back or self.limits.stages == 1 else SAMPLE_ALONE, len(sample_params))],
-            read=self._read(self._sampled, len(sample_params)),
+            [(section, rows)],
+            read=self._read(self._sampled, rows),
             profile=self._is_tracing,
             convert=lambda answers: self._rows(answers, self._sampled)[:, 0].astype(np.int32),
         )

@@ -15,6 +15,7 @@
 #define SCANNERS LEAST(GROUP_SIZE, 64)
 #define WEIGHTLESS ((int)(22 * DEPTH_STEPS))  // deeper than this, a chance times 2^30 rounds to 0
 #define LOADS (GROUP_SIZE == 1 ? 1 : 4)       // in flight together
+#define RUN (GROUP_SIZE == 1024 ? 8 : 32)     // neighbouring logits whose peak one work-item finds
 #define SAMPLE_ARGUMENTS                                                                                                  \
   __global float *out, int out_pitch, __global float *logits, int pitch, int vocab, __global const float *suppressed, \
       int suppressed_count, __global float *all_peaks, __global const int *sample_params
@@ -87,13 +88,16 @@ INLINE int depth_holding(__global const float *logits, __local const float *peak
 
 // Group (part, row) has PART tokens of a row. A peak is infinite if its block holds a NaN.
 KERNEL edit_logits(SAMPLE_ARGUMENTS) {
-  LOCAL_ARRAY float word_peaks[PART / 32];
+  LOCAL_ARRAY float run_peaks[PART / RUN];
   const int row = group_id(1), first = group_id(0) * PART;
   launch_next();
-  await_previous();
-  if (row >= output_count(sample_params)) return;
+  if (row >= output_count(sample_params)) {
+    if (!row) await_previous();
+    return;
+  }
   __global const int *draw = sample_params + HEADER_WORDS + row * SAMPLING_WORDS, *edits = sample_params + draw[6];
   const int edit_count = draw[7], mask_at = draw[8], logits_row = draw[9];
+  await_previous();
   // A row that names no logits keeps its token. It goes through the barriers, since a return here crashes PoCL 7.
   const int end = logits_row < 0 ? first : LEAST(first + PART, vocab);
   logits += (size_t)MOST(logits_row, 0) * pitch;
@@ -114,10 +118,10 @@ KERNEL edit_logits(SAMPLE_ARGUMENTS) {
     if (!(sample_params[mask_at + token / 32] >> token % 32 & 1)) logits[token] += -INFINITY;
   group_barrier();
 
-  for (int word = local_id(); word < PART / 32; word += GROUP_SIZE) {
+  for (int run = local_id(); run < PART / RUN; run += GROUP_SIZE) {
     float peak = -INFINITY;
-    UNROLLED for (int quad = 0; quad < 8; quad++) {
-      const int at = first + 32 * word + 4 * quad;
+    UNROLLED for (int quad = 0; quad < RUN / 4; quad++) {
+      const int at = first + RUN * run + 4 * quad;
       const float4 four = *(__global const float4 *)(logits + (at < end ? at : 0));
       const float each[4] = {four.x, four.y, four.z, four.w};
       UNROLLED for (int i = 0; i < 4; i++) {
@@ -125,12 +129,12 @@ KERNEL edit_logits(SAMPLE_ARGUMENTS) {
         peak = MOST(peak, logit);
       }
     }
-    word_peaks[word] = peak;
+    run_peaks[run] = peak;
   }
   group_barrier();
   for (int block = local_id(); block < PART / BLOCK; block += GROUP_SIZE) {
     float peak = -INFINITY;
-    UNROLLED for (int word = 0; word < BLOCK / 32; word++) peak = MOST(peak, word_peaks[block * (BLOCK / 32) + word]);
+    UNROLLED for (int run = 0; run < BLOCK / RUN; run++) peak = MOST(peak, run_peaks[block * (BLOCK / RUN) + run]);
     all_peaks[(row * group_count(0) + group_id(0)) * (PART / BLOCK) + block] = peak;
   }
   group_barrier();  // Without it, PoCL 3 runs the loop above for work-items that are past its end.
@@ -142,13 +146,16 @@ KERNEL sample(SAMPLE_ARGUMENTS) {
   LOCAL_ARRAY uint bins[BINS + SCANNERS];
   const int row = group_id(0);
   launch_next();
-  await_previous();
-  if (row >= output_count(sample_params)) return;
+  if (row >= output_count(sample_params)) {
+    if (!row) await_previous();
+    return;
+  }
   __global const int *draw = sample_params + HEADER_WORDS + row * SAMPLING_WORDS;
   __global const float *numbers = (__global const float *)draw;
   const float temperature = numbers[0], top_p = numbers[2], min_p_nats = numbers[3];
   const int top_k = draw[1], logits_row = draw[9];
   const bool keeps = logits_row < 0;
+  await_previous();
   all_peaks += row * CEIL_DIV(vocab, PART) * (PART / BLOCK);
   logits += (size_t)MOST(logits_row, 0) * pitch;
 
