@@ -81,9 +81,12 @@ class Rig:
             self._supervisor.close()
         self._supervisor = None
 
-    def load(self, request, *, first_sequence=0, idle_rank=None):
+    def load(self, request, *, first_sequence=0, idle_rank=None, devices=None):
         """Every buffer and slot starts as NaN. An `idle_rank` is given nothing to run."""
-        plan, devices = make_plan(self.graph, request), [session.device for session in self.sessions]
+        plan, devices = (
+            make_plan(self.graph, request),
+            devices or [session.device for session in self.sessions],
+        )
         lowered = Lowering(plan, devices, LIMITS, self.transport).lowered()
         programs = lowered.programs
         if idle_rank is not None:

@@ -33,6 +33,11 @@ INLINE void load_uncached(uint *words, __global const uchar *at) {
   asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(at));
 }
 INLINE void give_way(void) {}
+INLINE void pause_for(const uint nanoseconds) {
+#if NVIDIA >= 70
+  asm volatile("nanosleep.u32 %0;" ::"r"(nanoseconds) : "memory");
+#endif
+}
 INLINE ulong now_ns(void) {
   ulong time;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
@@ -49,6 +54,7 @@ INLINE void load_uncached(uint *words, __global const uchar *at) {
   const uint4 four = *(volatile __global const uint4 *)at;
   words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
 }
+INLINE void pause_for(const uint nanoseconds) {}
 // Without sched_yield, a peer that shares this core would wait out a whole time slice.
 INLINE void give_way(void) {
 #if X86_LINUX

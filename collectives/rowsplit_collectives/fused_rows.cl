@@ -7,13 +7,18 @@
 #define PHASES 2
 #define FLAG(phase, rank) ((__global ulong *)flags + ((size_t)row * PHASES + (phase)) * RANKS + (rank))
 
-// Publishes all that the work-group has sent for this row, and waits until every peer has too.
+// Publishes all that the work-group has sent for this row, and waits until every peer has too. A release takes
+// microseconds, so those for all peers are one instruction of neighbouring work-items.
 #define MEET(phase, exponent)                                                                                                     \
   {                                                                                                                               \
     group_barrier();                                                                                                              \
     const ulong began = group_id(0) + local_id() == 0 ? now_ns() : 0;                                                             \
-    EACH_RANK(i) if (i % GROUP_SIZE == local_id() && needs_copy(distances, i, own))                                               \
-      store_release_wide((__global ulong *)((__global uchar *)FLAG(phase, own) + distances[i]), (ulong)tag << 32 | (exponent));   \
+    for (int i = local_id(); i < RANKS; i += GROUP_SIZE) {                                                                        \
+      long distance = 0;                                                                                                          \
+      bool tells = false;                                                                                                         \
+      EACH_RANK(peer) if (peer == i) distance = distances[peer], tells = needs_copy(distances, peer, own);                        \
+      if (tells) store_release_wide(FLAG(phase, own) + distance / 8, (ulong)tag << 32 | (exponent));                              \
+    }                                                                                                                             \
     group_barrier();                                                                                                              \
     for (int i = local_id(); i < RANKS; i += GROUP_SIZE) {                                                                        \
       ulong flag = exponent;                                                                                                      \

@@ -39,7 +39,8 @@ class Link:
     """Of one exchange of a few bytes, with its fence."""
     bytes_per_second: float
     sends_halves: bool = False
-    """Whether a prefill's addends, and values that are only multiplied by matrices, cross in 16 bits."""
+    """Whether a prefill's addends, and values that are only multiplied by matrices, cross in 16 bits;
+    and values that are normed first, in 20."""
     is_shared: bool = False
     """Whether all members use one link, as slices of a GPU do. Its rate is then an all-gather's."""
     halves_above: int = 0
@@ -195,4 +196,6 @@ def _share_that_crosses(plan: Plan, transfer: Transfer, link: Link) -> float:
         # For each byte that it receives, a member sends more than in an all-gather, and that takes time too.
         crowding = (3 * ranks - 2) / (2 * ranks) if link.is_shared else 1.0
         return min(1.0, 2 / ranks) * crowding * (0.5 if in_halves else 1.0)
-    return 0.5 if link.sends_halves and transfer.value not in plan.graph.read_whole else 1.0
+    if not link.sends_halves or transfer.value in plan.graph.read_exactly:
+        return 1.0
+    return (20 if transfer.value in plan.graph.read_whole else 16) / 32

@@ -133,6 +133,12 @@ class Graph:
         )
 
     @cached_property
+    def read_exactly(self) -> frozenset[Value]:
+        """Those of `read_whole` that an op which is not cut turns into more than the input of matrices."""
+        uncut = (node for node in self.nodes if node.signature.summed is node.signature.free is None)
+        return frozenset(value for node in uncut if node.output in self.read_whole for value in node.inputs)
+
+    @cached_property
     def layer_bytes(self) -> dict[int, int]:
         return weight_bytes_by_layer(self.nodes)
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from exchange_suite import SPLITS, Rig, TestEveryTransport, inputs  # noqa: F401
+from rowsplit.harness.cases import variants
 from rowsplit.lower import fused_exchanges
 
 # What `peer` chooses. A CPU has no peer memory, so there this is the fallback to host memory.
@@ -41,7 +42,9 @@ def rig(request, target, tmp_path_factory):
         yield rig
 
 
-@pytest.mark.parametrize(("split", "bits"), [("row, unequal", 8), ("tensor, unequal", 32)])
+@pytest.mark.parametrize(
+    ("split", "bits"), [("row, unequal", 8), ("row, unequal", 20), ("tensor, unequal", 32)]
+)
 def test_a_step_in_halves_gives_the_bits_of_a_whole_one(rig, monkeypatch, split, bits):
     if not rig.transport.halves_above:
         pytest.skip("this transport runs whole steps")
@@ -53,3 +56,24 @@ def test_a_step_in_halves_gives_the_bits_of_a_whole_one(rig, monkeypatch, split,
         outputs.append([rig.submit(x).result().payload for x in inputs(4)])
     assert outputs[0] == outputs[1] and np.isfinite(np.frombuffer(b"".join(outputs[0]), np.float32)).all()
     assert all(status.peer_refusal and not status.broken_guards for status in rig.supervisor.statuses())
+
+
+@pytest.mark.parametrize("rig", ["host"], indirect=True)
+def test_ranks_with_unlike_work_groups_agree_on_whose_turn_a_sum_is(rig, monkeypatch):
+    first, *others = (session.device for session in rig.sessions)
+    if first.kind != "cpu":
+        pytest.skip("slices of a GPU share their kernels")
+    # Short runs, so that each rank has a turn.
+    monkeypatch.setattr(fused_exchanges, "_PACKET_ITEMS", 32)
+    rig.load(SPLITS["tensor, unequal"], devices=[variants(first)["portable"], *others])
+    rig.run([x[:8] for x in inputs(2)])
+
+
+@pytest.mark.parametrize("rig", ["host"], indirect=True)
+def test_twenty_bits_err_as_little_as_they_should(rig, monkeypatch):
+    rig.load(SPLITS["row, unequal"])
+    exact = np.frombuffer(rig.run(inputs(2, spread=1e5))[0], np.float32)
+    monkeypatch.setattr(fused_exchanges, "wire_bits", lambda *_: 20)
+    rig.load(SPLITS["row, unequal"])
+    narrow = np.frombuffer(rig.run(inputs(2, spread=1e5))[0], np.float32)
+    assert 0 < np.mean((narrow - exact) ** 2) / np.mean(exact**2) < 1e-6

@@ -18,9 +18,9 @@ from rowsplit.ops.common.step_metadata import STEP
 from rowsplit.program import ProgramStep
 from rowsplit_collectives.protocol import PACKET_ROWS, Exchange, schedule
 from rowsplit_partition.chunks import Range
-from rowsplit_partition.graph import Node, Value
+from rowsplit_partition.graph import Value
 from rowsplit_partition.placement import Collective
-from rowsplit_partition.plan import Plan, Transfer
+from rowsplit_partition.plan import Plan, Task, Transfer
 
 
 class ExchangeSchedule:
@@ -119,8 +119,7 @@ class ExchangeSchedule:
         return next((rows for rows in buckets if rows >= ctx.rows), buckets[-1])
 
     def _wire_bits(self, ctx: LaunchContext, transfer: Transfer) -> int:
-        readers = self._readers.get(transfer.value, ())
-        return fused_exchanges.wire_bits(ctx, transfer, self._plan.request.mode, self._devices, readers)
+        return fused_exchanges.wire_bits(ctx, transfer, self._plan.request.mode, self._devices, self._readers)
 
     @cached_property
     def _halves_above(self) -> int:
@@ -152,13 +151,12 @@ class ExchangeSchedule:
         return any(self._fuses(transfer) or self._scatters(transfer) for transfer in self._plan.transfers)
 
     @cached_property
-    def _readers(self) -> dict[Value, list[Node]]:
-        """Of each value that the host does not read."""
-        found: dict[Value, list[Node]] = {}
-        for node in self._plan.graph.nodes:
-            for value in node.inputs:
-                found.setdefault(value, []).append(node)
-        return {value: nodes for value, nodes in found.items() if value not in self._plan.graph.outputs}
+    def _readers(self) -> fused_exchanges.Readers:
+        found: dict[Value, list[Task | Transfer]] = {}
+        for step in self._plan.steps:
+            for value in step.node.inputs if isinstance(step, Task) else [step.value]:
+                found.setdefault(value, []).append(step)
+        return {value: steps for value, steps in found.items() if value not in self._plan.graph.outputs}
 
     def _exchanges(self, transfer: Transfer, rows: int) -> list[Exchange]:
         whole = exchange(transfer, self._stacks, rows, in_place=self.in_place)

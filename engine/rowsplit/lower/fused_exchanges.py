@@ -1,6 +1,6 @@
 """The launch of an exchange that is one kernel (see fused.cl), and the choice of what it sends."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -13,9 +13,9 @@ from rowsplit.ops.matmul import activation_bits
 from rowsplit.program import FENCE_TABLE, INBOXES, WAITED, Argument, Launch, slot_name
 from rowsplit.quant.formats import GROUP
 from rowsplit_collectives.protocol import MOST_FUSED_RANKS, Fused
-from rowsplit_partition.graph import Node
+from rowsplit_partition.graph import Value
 from rowsplit_partition.placement import Collective
-from rowsplit_partition.plan import Mode, Transfer
+from rowsplit_partition.plan import Mode, Task, Transfer
 
 _FILES = tuple(f"rowsplit_collectives/{name}.cl" for name in ("atomics", "waiting", "inboxes", "fused"))
 ROW_FILES = (
@@ -23,15 +23,19 @@ ROW_FILES = (
     *("rowsplit/lower/wire_formats.cl", "rowsplit_collectives/row_units.cl"),
 )
 """What comes before a kernel that sends rows in a wire format."""
-_PACKET_ITEMS, _LONE_PACKET_ITEMS = 256, 1024
-"""Each work-group polls each peer, so through host memory three or four ranks send one row sooner in a few
-large ones. More ranks would need more registers than those have, and in peer memory they are slower."""
-_ROW_ITEMS, _ROWS_PER_UNIT = 128, 8
-"""A row waits for its peers most of the time, so many small work-groups keep the link busiest."""
-_PEER_ROWS, _HOST_ROWS = 256, 128
+_PACKET_ITEMS, _WIDE_PACKET_ITEMS = 256, 320
+_PEER_ROW_ITEMS, _HOST_ROW_ITEMS, _UNIT_ITEMS = 64, 128, 1024
+"""A row waits for its peers most of the time, so many small work-groups keep the link busiest. The last is
+the work-items that a compute unit has registers for."""
+_PEER_ROWS, _HOST_ROWS = 512, 128
 """The most rows in flight. With more, too many are written before the first is read."""
 _EXACT_SUM_ROWS = 64
 """Only larger steps, which are prefill, round an allreduce's addends."""
+_NORM_INPUT_BITS = 20
+"""What a norm keeps of its input where a matmul that rounds its activations applies it (see rounding.cl)."""
+
+Readers = Mapping[Value, Sequence[Task | Transfer]]
+"""The steps that take each value. A value that the host reads is left out."""
 
 
 def edges(transfer: Transfer) -> list[int]:
@@ -66,21 +70,34 @@ def can_fuse(transfer: Transfer) -> bool:
 
 
 def wire_bits(
-    ctx: LaunchContext, transfer: Transfer, mode: Mode, devices: Sequence[Device], readers: Sequence[Node]
+    ctx: LaunchContext, transfer: Transfer, mode: Mode, devices: Sequence[Device], readers: Readers
 ) -> int:
-    """Of each float that crosses. `readers` are the nodes that take the value. All members must agree."""
+    """Of each float that crosses. All members must agree."""
     if any(edge % GROUP for edge in edges(transfer)) or any(device.kind != "gpu" for device in devices):
         return 32
     if transfer.collective is Collective.ALLREDUCE:
         # In row mode the embedding is an allreduce too, and must keep its bits.
         is_exact = mode is Mode.ROW or ctx.rows <= _EXACT_SUM_ROWS or ctx.limits.deterministic
         return 32 if is_exact else 16
-    wanted = {
-        activation_bits(device, ctx.limits, ctx.rows, node) if node.inputs[0] is transfer.value else 32
-        for device in devices
-        for node in readers
-    }
+
+    def bits(value: Value, reader: Task | Transfer, device: Device) -> int:
+        if isinstance(reader, Transfer) or (node := reader.node).inputs[0] is not value:
+            return 32
+        if node.op == "rms_norm" and len(value.axes) == 1:
+            further = [bits(node.output, each, device) for each in readers.get(node.output, ())]
+            return _NORM_INPUT_BITS if max(further, default=32) <= 16 else 32
+        return activation_bits(device, ctx.limits, ctx.rows, node)
+
+    others = [r for r in readers.get(transfer.value, ()) if r is not transfer and not _is_local(r, transfer)]
+    wanted = {bits(transfer.value, reader, device) for device in devices for reader in others}
     return wanted.pop() if len(wanted) == 1 else 32
+
+
+def _is_local(reader: Task | Transfer, gather: Transfer) -> bool:
+    """Whether each rank reads only the piece that it gave, as the add of a residual does."""
+    return isinstance(reader, Task) and all(
+        gather.pieces.get(rank) == reader.part(gather.value, rank) for rank in reader.ranges
+    )
 
 
 def fused_launch(
@@ -91,22 +108,23 @@ def fused_launch(
     defines = fused_defines(transfer, summing, inboxes=inboxes)
     if fused.flags is None:
         files = (*_FILES, "rowsplit_collectives/fused_packets.cl")
-        is_lone = ctx.rows == 1 and count in (3, 4) and not inboxes
-        group_size, resident = (
-            device.group_size(_LONE_PACKET_ITEMS if is_lone else _PACKET_ITEMS),
-            2 - is_lone,
-        )
-        chosen = kernel("exchange_packets", *files, group_size=group_size, resident=resident, **defines)
+        # Through host memory, one row's sum among three or four ranks is bound by the bytes that all of them
+        # read, and a wide packet spends fewer on its check. More ranks would need too many registers.
+        is_wide = ctx.rows == 1 and count in (3, 4) and bool(summing) and not inboxes
+        quads, run = (2, _WIDE_PACKET_ITEMS) if is_wide else (1, _PACKET_ITEMS)
+        defines |= {"QUADS": quads, "RUN": run}
+        chosen = kernel("exchange_packets", *files, group_size=device.group_size(run), resident=2, **defines)
         longest = transfer.value.width if summing else max(b - a for a, b in pairwise(edges(transfer)))
-        groups = count if device.kind == "cpu" else -(-longest // (3 * group_size)), ctx.rows
+        groups = count if device.kind == "cpu" else -(-longest // ((4 * quads - 1) * run)), ctx.rows
     else:
         files = (*ROW_FILES, "rowsplit_collectives/fused_rows.cl")
-        group_size = device.group_size(_ROW_ITEMS)
+        items = _PEER_ROW_ITEMS if inboxes else _HOST_ROW_ITEMS
+        group_size, resident = device.group_size(items), _UNIT_ITEMS // items
         chosen = kernel(
-            "exchange_rows", *files, group_size=group_size, resident=_ROWS_PER_UNIT, WIRE=bits, **defines
+            "exchange_rows", *files, group_size=group_size, resident=resident, WIRE=bits, **defines
         )
         # No more than can run at once, since each waits for rows that other work-groups send.
-        most = min(ctx.rows, _ROWS_PER_UNIT * device.units, _PEER_ROWS if inboxes else _HOST_ROWS)
+        most = min(ctx.rows, resident * device.units, _PEER_ROWS if inboxes else _HOST_ROWS)
         groups = 1 if device.kind == "cpu" else most, 1
     arguments = fused_arguments(ctx, transfer, fused, summing, inboxes=inboxes)
     return ctx.launch(chosen, groups, f"exchange {transfer.value.name}", *arguments)

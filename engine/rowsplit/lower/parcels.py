@@ -16,7 +16,7 @@ CARRIER_GROUPS = 2
 """Each takes a compute unit from the matmuls. All ranks must have equally many."""
 _FILES = (*ROW_FILES, "rowsplit_collectives/parcels.cl", "rowsplit_collectives/carry_parcel.cl")
 _CARRIER_ITEMS, _TEAM_ITEMS, _PACKING_ITEMS = 1024, 256, 256
-_ROUND_BYTES, _SCATTERED_ROUND_BYTES = 64 << 10, 24 << 10
+_ROUND_BYTES, _SCATTERED_ROUND_BYTES = 80 << 10, 24 << 10
 """What a team fetches of a batch; of a gather from several peers, twice as much. A round takes over 10 us
 however small it is, since its flag must follow its data. With larger rounds, the link is busy only one way
 for more of the exchange."""

@@ -1,15 +1,25 @@
 // How activations cross a link in fused_rows.cl. WIRE is the bits of one.
 //
 // The narrow formats round as a matmul's packing does. Packing what was decoded gives what packing the original
-// would have, so a matmul that is all that reads the value gives the same bits.
+// would have, so a matmul that is all that reads the value, perhaps through a norm, gives the same bits.
 
 #define SCALED (WIRE == 16)
-#define UNIT (WIRE == 8 ? 32 : 128 / WIRE)
-#define UNIT_WORDS (WIRE == 8 ? 9 : 4)
+#define UNIT (WIRE == 8 ? 32 : WIRE == 32 ? 4 : 8)
+#define UNIT_WORDS (WIRE == 8 ? 9 : UNIT * WIRE / 32)
 
 #if WIRE == 32
 INLINE void encode(uint *words, const float *values, const int exponent) { UNROLLED for (int i = 0; i < 4; i++) words[i] = as_uint(values[i]); }
 INLINE void decode(float *values, const uint *words, const int exponent) { UNROLLED for (int i = 0; i < 4; i++) values[i] = as_float(words[i]); }
+#elif WIRE == 20
+// What a fused norm keeps of its input: the high half of each float, and then the next nibble of each.
+INLINE void encode(uint *words, const float *values, const int exponent) {
+  UNROLLED for (int i = 0; i < 4; i++) words[i] = as_uint(values[2 * i]) >> 16 | (as_uint(values[2 * i + 1]) & 0xffff0000u);
+  words[4] = 0;
+  UNROLLED for (int i = 0; i < 8; i++) words[4] |= (as_uint(values[i]) >> 12 & 15u) << 4 * i;
+}
+INLINE void decode(float *values, const uint *words, const int exponent) {
+  UNROLLED for (int i = 0; i < 8; i++) values[i] = coarsened(as_float(words[i / 2] >> i % 2 * 16 << 16 | (words[4] >> 4 * i & 15u) << 12));
+}
 #elif WIRE == 16
 INLINE void encode(uint *words, const float *values, const int exponent) {
   const float up = into_f16_range(exponent);

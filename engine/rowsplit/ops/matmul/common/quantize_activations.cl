@@ -51,7 +51,10 @@ INLINE float stage(__local uint *staged, float4 *quads, __global const float *x,
   UNROLLED for (int first = 0; first < STAGE_ITEMS; first += STAGE_BATCH * GROUP_SIZE) {
     if (first) load_batch(quads, x, first);
     if (first && NORMED) load_batch(weights, norm, first);
-    UNROLLED for (int i = 0; i < BATCH_QUADS * NORMED; i++) squares = add_squares(quads[i], squares), quads[i] = times(quads[i], weights[i]);
+    UNROLLED for (int i = 0; i < BATCH_QUADS * NORMED; i++) {
+      const float4 four = QUANTIZED ? coarsened_four(quads[i]) : quads[i];
+      squares = add_squares(four, squares), quads[i] = times(four, weights[i]);
+    }
     UNROLLED for (int i = 0; i < STAGE_BATCH; i++) {
       const int item = first + i * GROUP_SIZE + local_id();
       if (item < STAGE_ITEMS) stage_quads(staged + item / QUANTIZERS * STAGED_WORDS, item % QUANTIZERS * SHARED_QUADS, quads + i * SHARED_QUADS);

@@ -1,5 +1,10 @@
 // How a GPU's matmuls round their activations: to bytes in groups of 32, or to f16 by rows.
 
+// Before either, a fused norm keeps 20 bits of each input, so that no more need cross a link. The value goes to the
+// middle of what is dropped, which errs half as much as an f16 does.
+INLINE float coarsened(const float value) { return as_float((as_uint(value) & 0xfffff000u) | 0x800u); }
+INLINE float4 coarsened_four(const float4 four) { return make_float4(coarsened(four.x), coarsened(four.y), coarsened(four.z), coarsened(four.w)); }
+
 // `top` is the bits of the group's largest size. A group that is all under 1e-30 counts as zeros.
 INLINE uint rounded_bytes(const float4 four, const uint top) {
   const float factor = as_float(top) < 1e-30f ? 0.0f : 127.0f / as_float(top);

@@ -3,6 +3,8 @@
 // A warp has a tile of 16 rows. With HALF_TILES it has 8 rows of gate and the same 8 of up instead, and shares
 // those two tiles with its neighbour. The four lanes of a row work out the scales of a group each.
 
+#define IS_Q4_K(f) (CODE_BITS(f) == 4 && BLOCK_GROUPS(f) == 8 && HAS_MINIMUM(f))
+
 typedef struct {
   uint own[2], shared[2];
 } scales;
@@ -15,11 +17,6 @@ INLINE block block_of(const format f, __local const uchar *tiles, const int tile
   return b;
 }
 
-// Two f16 values: the scale and the negated minimum, or, in a format with no minimum, the scales of both sides.
-INLINE uint packed_scales(const format f, const block b, const int group, const int side) {
-  return f16_pair(scale(f, b, group, side), HAS_MINIMUM(f) ? -minimum(f, b, group, side) : scale(f, b, group, GROUP_SCALES(f) - 1));
-}
-
 INLINE uint both_lanes(const uint pair, const int high) {
   uint both;
   if (high) asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high}; }" : "=r"(both) : "r"(pair));
@@ -27,10 +24,34 @@ INLINE uint both_lanes(const uint pair, const int high) {
   return both;
 }
 
-// Two of four codes as weights. They are set into the mantissas of 1024.0, or of 64.0 if they are raised.
-INLINE uint weight_pair(const format f, const uint four, const uint choice, const int group, const uint packed, const int side) {
-  const uint high_byte = RAISED_BITS(f, group) ? 0x54u : 0x64u;
-  uint pair = pick_bytes(four << RAISED_BITS(f, group), EACH_BYTE(high_byte), choice);
+// Two f16 values: the scale and the negated minimum, or, in a format with no minimum, the scales of both sides.
+INLINE uint packed_scales(const format f, const block b, const int group, const int side) {
+  // Q4_K's and Q5_K's are worked out as a pair, with the same bits. The fields go in the mantissas of 1024 and -1024.
+  if (HAS_MINIMUM(f) && BLOCK_GROUPS(f) == 8 && GROUP_SCALES(f) == 1) {
+    uint pair = pick_bytes(six_bit_fields(f, b, group, 0), six_bit_fields(f, b, group, 1), 0xc480u + 0x0101u * (group & 3)) | 0xe4006400u;
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0xe4006400u));
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(word_at(f, b, 0)));
+    return pair;
+  }
+#ifdef Q6_K
+  // And so are Q6_K's signed bytes, which are raised by 128 first.
+  if (f == Q6_K) {
+    uint pair = pick_bytes(word_at(f, b, 192 + 4 * (group >> 1)) ^ EACH_BYTE(128u), EACH_BYTE(0x64u), 0x4140u + 0x0202u * (group & 1));
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x64806480u));
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(both_lanes(*(__local const ushort *)byte_at(f, b, 208), 0)));
+    return pair;
+  }
+#endif
+  return f16_pair(scale(f, b, group, side), HAS_MINIMUM(f) ? -minimum(f, b, group, side) : scale(f, b, group, GROUP_SCALES(f) - 1));
+}
+
+// The even or the `odd` two of four codes as weights. They are set into the mantissas of 1024.0, or of 64.0 if they are raised.
+INLINE uint weight_pair(const format f, const uint four, const uint nibbles, const int odd, const int group, const uint packed, const int side) {
+  const uint high_byte = RAISED_BITS(f, group) ? 0x54u : 0x64u, raised = four << RAISED_BITS(f, group);
+  uint pair = pick_bytes(raised, EACH_BYTE(high_byte), odd ? 0x4341 : 0x4240);
+  // Q4_K's codes are bare `nibbles`, a word as it lies in the block, so one instruction both masks and sets them.
+  const uint mask = 0x000f000fu << RAISED_BITS(f, group);
+  if (IS_Q4_K(f)) asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(pair) : "r"(nibbles >> 8 * odd), "r"(mask), "r"(0x01000100u * high_byte));
   asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x10001u * ((high_byte << 8) + ZERO(f))));
   if (HAS_MINIMUM(f)) asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(both_lanes(packed, 0)), "r"(both_lanes(packed, 1)));
   else asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(both_lanes(packed, side)));
@@ -53,8 +74,9 @@ INLINE void decode_quad(const format f, uint *left, const block b, const int gro
     return;
   }
   const uint four = codes(f, b, group, side, quad);
-  left[0] = weight_pair(f, four, 0x4140, group, packed, side);
-  left[2] = weight_pair(f, four, 0x4342, group, packed, side);
+  const uint nibbles = IS_Q4_K(f) ? word_at(f, b, 16 + 32 * (group >> 1) + 16 * side + 4 * quad) : 0;
+  left[0] = weight_pair(f, four, nibbles, 0, group, packed, side);
+  left[2] = weight_pair(f, four, nibbles, 1, group, packed, side);
 }
 
 // The k-th 16 columns of a chunk, which must be decoded in order. `cached` carries two rows' scales along.

@@ -70,6 +70,7 @@ def pack(problem: MatmulProblem, tiles: Tiles, tokens: int) -> tuple[Launch, tup
         group_size=512 if columns > 4096 else 256 if columns > 1024 else 128,
         COLUMNS=columns,
         NORMED=int(problem.norm is not None),
+        QUANTIZED=int(problem.formats[0].quantized),
         **problem.layout_defines(),
         COPIES=problem.slots // problem.x_spread if problem.routing else 0,
     )

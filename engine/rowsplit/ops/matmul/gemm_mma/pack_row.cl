@@ -3,7 +3,8 @@
 // The token is scaled by a power of two into the range of f16, and a factor undoes that and applies the norm. The result
 // is [columns / 64][token][64], padded with zeros to 256 columns. A row's 16-byte pieces are swizzled by the token's low
 // bits, and within 16 columns the pairs go in the order 0 2 4 6 1 3 5 7, which gives a tensor-core lane four neighbouring
-// columns. A work-group has a token. A warp sums the squares of 256 columns at a time, so no bit depends on GROUP_SIZE.
+// columns. For QUANTIZED weights, which decode faster so, a pair is the even or the odd two of those.
+// A work-group has a token. A warp sums the squares of 256 columns at a time, so no bit depends on GROUP_SIZE.
 
 #define ROW_CHUNKS CEIL_DIV(COLUMNS, 256)
 #define ROW_QUADS (2 * CEIL_DIV(32 * ROW_CHUNKS, GROUP_SIZE))
@@ -31,6 +32,7 @@ INLINE float scale_row(float4 *quads, const float4 *weights, const float epsilon
   UNROLLED for (int i = 0; i < ROW_QUADS; i += 2) {
     if (NORMED) {
       const int chunk = i / 2 * (GROUP_SIZE / 32) + warp;
+      quads[i] = coarsened_four(quads[i]), quads[i + 1] = coarsened_four(quads[i + 1]);
       const float squares = warp_sum(add_squares(quads[i + 1], add_squares(quads[i], 0.0f)));
       if (lane == 0 && chunk < ROW_CHUNKS) scratch[chunk] = squares;
       quads[i] = times(quads[i], weights[i]), quads[i + 1] = times(quads[i + 1], weights[i + 1]);
@@ -57,7 +59,8 @@ INLINE void store_row(__global uint2 *packed, const int capacity, const int plac
     const float4 a = quads[i], b = quads[i + 1];
     uint2 even, odd;
 #define PAIR(low, high) f16_pair(without_subnormals(low), without_subnormals(high))
-    even.x = PAIR(a.x, a.y), even.y = PAIR(b.x, b.y), odd.x = PAIR(a.z, a.w), odd.y = PAIR(b.z, b.w);
+    even.x = PAIR(a.x, QUANTIZED ? a.z : a.y), even.y = PAIR(b.x, QUANTIZED ? b.z : b.y);
+    odd.x = PAIR(QUANTIZED ? a.y : a.z, a.w), odd.y = PAIR(QUANTIZED ? b.y : b.z, b.w);
     __global uint2 *row = packed + ((size_t)(item / 8) * capacity + place) * 16 + item % 2;
     row[2 * ((item & 6) ^ (place & 7))] = even;
     row[2 * ((item & 6 | 1) ^ (place & 7))] = odd;
