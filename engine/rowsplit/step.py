@@ -79,6 +79,8 @@ class Limits:
     """Whether to draft that many wherever possible, whatever it costs."""
     head: HeadKind | None = None
     """The model's multi-token prediction head, if one is loaded."""
+    is_draft: bool = False
+    """Whether these are the limits of a draft model."""
     rounds: bool = False
     """Whether the runner has `run_round`."""
     prompt_cache: HostSlotCounts = HostSlotCounts()  # noqa: RUF009 (it is a tuple)

@@ -73,6 +73,28 @@ def test_a_few_tokens_mix_their_experts_in_the_down_projection(bodies):
     assert "mix_experts" in entries[16]
 
 
+def test_a_lone_token_is_routed_by_the_gemv_of_its_experts(bodies):
+    (buckets,) = bodies("Qwen3.5-35B-A3B")
+    for rows, run in buckets.items():
+        routers = [launch.kernel.entry for launch in run if "SOFTMAX" in defines(launch)]
+        assert routers == ["matvec" if rows == 1 else "route"]
+
+
+@pytest.mark.parametrize(
+    ("name", "widths"),
+    [
+        # The embedding, attention, the residual, the hidden units and the residual again.
+        ("Ministral-3-8B", [32, 16, 20, 16, 20]),
+        # A router multiplies the residual in float32, and its logits cross too.
+        ("Qwen3-VL-30B-A3B", [32, 16, 32, 32, 32, 20]),
+    ],
+)
+def test_a_row_split_sends_no_more_bits_than_its_readers_keep(bodies, name, widths):
+    buckets, _ = bodies(name, "gpu0/2", split="row", transport="peer")
+    sent = [defines(launch)["WIRE"] for launch in buckets[512] if "WIRE" in defines(launch)]
+    assert sent[: len(widths)] == widths
+
+
 def test_a_few_tokens_attend_in_one_wave_whatever_the_context(bodies):
     (buckets,) = bodies("Ministral-3-8B")
     groups = {np.prod(launch.groups) for launch in buckets[8] if launch.kernel.entry == "attend"}

@@ -25,6 +25,7 @@ from rowsplit.ops.common.step_metadata import HALF_STEPS, SAMPLING, STEP, table_
 from rowsplit.ops.matmul.common.prefetch import with_prefetch
 from rowsplit.ops.matmul.common.repeated_packing import without_repeated_packing
 from rowsplit.ops.registry import OPS
+from rowsplit.ops.route.in_gemv import with_routing_in_gemv
 from rowsplit.program import (
     FENCES,
     INBOXES,
@@ -285,7 +286,8 @@ class Lowering:
                 run += offloaded.steps(step)
             else:
                 run += self.launches(ctx, step)
-        return with_prefetch(ctx, without_repeated_packing(offloaded.finished(run) if offloaded else run))
+        run = with_prefetch(ctx, without_repeated_packing(offloaded.finished(run) if offloaded else run))
+        return with_routing_in_gemv(ctx.device, run)
 
     def _halved_run(self, ctx: LaunchContext) -> list[ProgramStep]:
         own = (value for value in ctx.buffer_of if self._sections[value] == ctx.section)

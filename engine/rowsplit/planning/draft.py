@@ -53,7 +53,7 @@ class DraftPlacement:
         """Its own, beside a model with these. It has a KV pool for as many tokens."""
         step_tokens = max(min(_STEP_TOKENS, target.step_tokens), target.step_outputs)
         sizes = target.context, target.pages, step_tokens, target.most_sequences
-        return self.model.limits(*sizes, target.draft_tokens)
+        return replace(self.model.limits(*sizes, target.draft_tokens), is_draft=True)
 
     def sizes(self, target: Limits) -> BufferSizes:
         return self.sizer.sizes(self.limits(target))

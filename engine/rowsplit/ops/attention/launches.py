@@ -247,7 +247,10 @@ def _mma_latent(ctx: LaunchContext, task: Task, queries: str) -> list[Launch]:
 
 def _mma_decode(ctx: LaunchContext, task: Task, queries: str, rope: Task | None = None) -> list[Launch]:
     cache, fan_out = task.node.inputs[1], task.node.attributes["fan_out"]
-    (head_dim, out_dim), group_size = _sizes(task), 256 if ctx.rows <= ONE_WAVE_ROWS else 128
+    head_dim, out_dim = _sizes(task)
+    # A large batch runs in waves, and with more warps to a group the last wave ends sooner.
+    is_large = ctx.rows > FEW_ROWS and head_dim <= SLICE_DIMS
+    group_size = 256 if ctx.rows <= ONE_WAVE_ROWS or is_large else 128
     value_dim = -(-out_dim // 32) * 32 if out_dim % SLICE_DIMS else SLICE_DIMS
     # Local memory holds each warp's sums, and for one token the heads that rope is to quantize.
     crowded = value_dim > SLICE_DIMS or (head_dim > 256 and ctx.rows == 1 and is_quantized(cache))
@@ -265,7 +268,7 @@ def _mma_decode(ctx: LaunchContext, task: Task, queries: str, rope: Task | None 
         "attend",
         *(*_TENSOR_CORE, *[*ROPE_FILES, "rope/rotate.cl"] * (rope is not None), "attention/mma_decode.cl"),
         group_size=group_size,
-        resident=4 if ctx.rows > ONE_WAVE_ROWS and head_dim <= SLICE_DIMS else 1,
+        resident=512 // group_size if ctx.rows > ONE_WAVE_ROWS and head_dim <= SLICE_DIMS else 1,
         **_defines(ctx, task),
         **{"VALUE_DIM": value_dim, "HEADS": heads, "LEAST_SPLIT": LEAST_SPLIT_TOKENS},
         AHEAD_RUNS=AHEAD_RUNS if ctx.rows <= ONE_WAVE_ROWS else 0,

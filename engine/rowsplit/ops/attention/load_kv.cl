@@ -26,8 +26,8 @@ INLINE void load_codes(uint *to, __global const signed char *from, const uint sc
 #define LOAD_PIECE(to, page, WHAT, token, dim, count) load_piece(to, page + WHAT##_AT(token, dim), count)
 INLINE void load_piece(uint *to, __global const ushort *from, const int f16_count) {
   if (f16_count == 8) {
-    const uint4 all = *(__global const uint4 *)from;
-    to[0] = all.x, to[1] = all.y, to[2] = all.z, to[3] = all.w;
+    // A warp asks for a key in several loads, and memory gives it sooner in one piece.
+    asm volatile("ld.global.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from));
   } else {
     const uint2 all = *(__global const uint2 *)from;
     to[0] = all.x, to[1] = all.y;

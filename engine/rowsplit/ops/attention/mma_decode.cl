@@ -28,10 +28,16 @@ typedef struct {
   float top[2], total[2], sums[VALUE_DIM / 16][4];
 } batch;
 
-INLINE void begin_batch(batch *b, __global const float *q, const bool present, const float scale) {
+#if ROTATES
+#define QUERY_SPACE __local
+#else
+#define QUERY_SPACE __global
+#endif
+
+INLINE void begin_batch(batch *b, QUERY_SPACE const float *q, const float scale) {
   UNROLLED for (int k = 0; k < KEY_DIM / 16; k++) {
     const int dim = k / 2 * 32 + local_id() % 4 * 8 + k % 2 * 4;
-    const float4 four = present && !PADDED(dim) ? *(__global const float4 *)(q + dim) : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+    const float4 four = !PADDED(dim) ? *(QUERY_SPACE const float4 *)(q + dim) : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
     b->query[2 * k] = f16_pair(four.x * scale, four.y * scale), b->query[2 * k + 1] = f16_pair(four.z * scale, four.w * scale);
   }
   UNROLLED for (int i = 0; i < VALUE_DIM / 4; i++) b->sums[i / 4][i % 4] = 0.0f;
@@ -68,6 +74,22 @@ INLINE void load_run(run *r, __global const ushort *cache, const key_range keys,
     const key_place key = in_run(cache, keys, page, first, 2 * t + i % 2 + i / 2 % 2 * 8);
     const int dim = slice * VALUE_DIM + (i / 4 * 8 + g) * PIECE;
     LOAD_PIECE(r->values[i % 4] + i / 4 * (PIECE / 2), key.page, VALUE, key.slot, PADDED(dim) ? 0 : dim, PIECE);
+  }
+}
+
+INLINE void patch_piece(uint *to, const bool patches, __local const float *head, const int dim, const int count) {
+  __local const uint4 *from = (__local const uint4 *)((__local const ushort *)head + (PADDED(dim) ? 0 : dim));
+  if (patches && count == 8) to[0] = from->x, to[1] = from->y, to[2] = from->z, to[3] = from->w;
+  if (patches && count == 4) to[0] = ((__local const uint2 *)from)->x, to[1] = ((__local const uint2 *)from)->y;
+}
+
+// Mends a run that was loaded before its `last` key and value were written. `fresh` has those two.
+INLINE void patch_run(run *r, __local const float *fresh, const int last, const int slice) {
+  const int g = local_id() % 32 / 4, t = local_id() % 4;
+  UNROLLED for (int i = 0; i < KEY_DIM / 16; i++) patch_piece(r->keys[i % 2] + i / 2 * 4, i % 2 * 8 + g >= last, fresh, i / 2 * 32 + 8 * t, 8);
+  UNROLLED for (int i = 0; i < VALUE_DIM / (2 * PIECE); i++) {
+    const int dim = slice * VALUE_DIM + (i / 4 * 8 + g) * PIECE;
+    patch_piece(r->values[i % 4] + i / 4 * (PIECE / 2), 2 * t + i % 2 + i / 2 % 2 * 8 >= last, fresh + HEAD_DIM, dim, PIECE);
   }
 }
 
@@ -173,14 +195,15 @@ KERNEL attend(ATTENTION_ARGUMENTS, __global float4 *partials, __global uint *cou
 #else
 KERNEL attend(ATTENTION_ARGUMENTS, __global float4 *partials, __global uint *counters) {
 #endif
-  LOCAL_ARRAY float4 partial[WARPS][HEADS * PARTIAL_FOURS];
+  // It holds the rotated heads before the warps' results.
+  LOCAL_ARRAY float4 partial[WARPS][MOST(HEADS * PARTIAL_FOURS, ROTATES * CEIL_DIV(GROUP_HEADS * HEAD_DIM / 4, WARPS))];
   LOCAL_ARRAY float scratch[1];
   launch_next();
   const share own = own_share(step);
   const int token = own.token, batches = CEIL_DIV(fan_out, HEADS), skipped = group_id(0) / SLICES % batches * HEADS;
   const int slice = group_id(0) % SLICES, kv_head = group_id(0) / SLICES / batches, own_split = own.own_split;
   SERVED_HEADS(kv_head);
-  const int count = LEAST(HEADS, served - skipped), warp = local_id() / 32, own_head = local_id() % 32 / 4;
+  const int count = LEAST(HEADS, served - skipped), warp = local_id() / 32, own_head = LEAST(local_id() % 32 / 4, count - 1);
   const bool is_present = token < token_count(step);
   key_range keys = {step, 0, 0, selected};
   if (is_present) keys = keys_seen(step, selected, token, token);
@@ -208,13 +231,20 @@ KERNEL attend(ATTENTION_ARGUMENTS, __global float4 *partials, __global uint *cou
 #if ROTATES
   await_previous();
   raw_q += at, k += (first_kv_head + kv_head) * HEAD_DIM, v += (first_kv_head + kv_head) * HEAD_DIM;
-  rotate_heads(rotation, (__global float *)q + at, last_page, (length - 1) % PAGE_TOKENS, 0, count, 1, 0, count + (end == length ? 2 : 0), ROTATION);
+  __local float *rotated = (__local float *)partial;
+  rotate_heads(rotation, rotated, last_page, (length - 1) % PAGE_TOKENS, 0, count, 1, 0, count + (end == length ? 2 : 0), ROTATION);
+  group_barrier();
+  if (first < end && first + 16 >= length) {
+    if (QUANTIZED) load_run(&r, cache, keys, page, first, slice);
+    else patch_run(&r, rotated + count * HEAD_DIM, length - 1 - first, slice);
+  }
+  begin_batch(&b, rotated + own_head * HEAD_DIM, scale);
   group_barrier();
 #else
   await_previous();
+  if (first < end) load_run(&r, cache, keys, page, first, slice);
+  begin_batch(&b, q + at + own_head * HEAD_DIM, scale);
 #endif
-  if (first < end && (!ROTATES || first + 16 >= length)) load_run(&r, cache, keys, page, first, slice);
-  begin_batch(&b, q + at + own_head * HEAD_DIM, own_head < count, scale);
   ROLLED while (first < end) {
     if (!SCATTERED) page = table[LEAST(first + 16 * WARPS, end - 1) / PAGE_TOKENS];
     if (AHEAD_RUNS) prefetch_run(cache, table, first + AHEAD_RUNS * 16 * WARPS, end);

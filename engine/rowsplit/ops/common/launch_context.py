@@ -11,7 +11,7 @@ from itertools import pairwise
 from typing import Literal
 
 from rowsplit.device import Device
-from rowsplit.ops.common.builder import BODIES, SAMPLE, Matrix, size_of
+from rowsplit.ops.common.builder import BODIES, MTP_HEAD, SAMPLE, Matrix, size_of
 from rowsplit.ops.common.step_metadata import OUTPUT_COUNT, SAMPLING, STEP, TOKEN_COUNT
 from rowsplit.program import Argument, Buffer, Kernel, Launch, Load
 from rowsplit.quant.formats import TILE_ROWS
@@ -134,6 +134,11 @@ class LaunchContext:
     def most_rows(self) -> int:
         """That this section can have, which the last bucket may exceed."""
         return self.limits.step_tokens if self.section in BODIES else self.limits.step_outputs
+
+    @property
+    def only_guesses(self) -> bool:
+        """Whether this section's logits only choose drafts, so that an error cannot change the text."""
+        return self.section == MTP_HEAD or self.limits.is_draft
 
     @property
     def tile_unit_bytes(self) -> int:

@@ -99,8 +99,10 @@ def is_gemv(problem: MatmulProblem) -> bool:
 
 
 def multiply(problem: MatmulProblem) -> list[Launch]:
-    variants = _variants(problem.ctx, problem)
-    return next(found for variant in variants if (found := variant(problem.ctx, problem)))
+    ctx, variants = problem.ctx, _variants(problem.ctx, problem)
+    if ctx.device.kind == "gpu" and ctx.only_guesses and problem.parts[0].all_rows == ctx.limits.vocab:
+        variants = (gemv.screened_launches, *variants)
+    return next(found for variant in variants if (found := variant(ctx, problem)))
 
 
 def _launches(ctx: LaunchContext, tasks: Sequence[Task]) -> list[Launch]:

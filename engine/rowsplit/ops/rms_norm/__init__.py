@@ -32,8 +32,9 @@ def norm_launch(ctx: LaunchContext, task: Task, out: str) -> Launch:
     x, weights = task.node.inputs
     part, width = ctx.columns(task, x), weights.width
     files = ("common/reduce.cl", "rms_norm/rms_norm.cl")
+    size = ctx.device.group_size(256)
     return ctx.launch(
-        kernel("rms_norm", *files, group_size=ctx.device.group_size(256)),
+        kernel("rms_norm", *files, group_size=size, HELD=min(-(-width // size), 32) if size > 1 else 1),
         (len(part) // width, ctx.rows),
         task.node.output.name,
         *(out, ctx.buffer_of[x], ctx.buffer(task, weights), float(task.node.attributes["epsilon"])),

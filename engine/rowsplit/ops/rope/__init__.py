@@ -164,7 +164,8 @@ def rope_launch(
     group_heads = (8 if is_quantized(cache) else 32) if device.kind == "cpu" else group_size // items * passes
     chosen = kernel(
         "rope",
-        *(*SCALAR, "common/step_metadata.cl", "rope/cache.cl", *ROPE_FILES, "rope/rotate.cl", "rope/rope.cl"),
+        *(*SCALAR, "common/reduce.cl", "common/step_metadata.cl", "rope/cache.cl", *ROPE_FILES),
+        *("rope/rotate.cl", "rope/rope.cl"),
         group_size=group_size,
         resident=4 if device.sm else 1,
         **cache_defines(ctx, task, cache),

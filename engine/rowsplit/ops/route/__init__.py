@@ -84,7 +84,7 @@ def _launches(ctx: LaunchContext, tasks: Sequence[Task]) -> list[Launch]:
     given = dict(zip(config["optional"], others, strict=True))
     chosen = kernel(
         "route",
-        *(*SCALAR, "route/route.cl"),
+        *(*SCALAR, "route/choose.cl", "route/route.cl"),
         group_size=ctx.device.group_size(128),
         EXPERTS=logits.width,
         **{key.upper(): int(config[key]) for key in ("used", "normalized", "groups", "used_groups")},

@@ -22,10 +22,14 @@ INLINE word spread_bits(const word packed, const int first) {
 }
 
 // Q4_K and Q5_K pack eight 6-bit scales (which = 0) and eight minimums (1) into bytes 4 to 15.
-INLINE real six_bit(const format f, const block b, const int group, const int which) {
+// This gives four of them, of which byte `group & 3` is the group's.
+INLINE word six_bit_fields(const format f, const block b, const int group, const int which) {
   const word low = word_at(f, b, 4 + 4 * which);
-  const word four = group < 4 ? low & EACH_BYTE(63u) : byte_fields(word_at(f, b, 12), 4, which) | high_fields(low, 2, 3);
-  return byte_value(four, group & 3);
+  return group < 4 ? low & EACH_BYTE(63u) : byte_fields(word_at(f, b, 12), 4, which) | high_fields(low, 2, 3);
+}
+
+INLINE real six_bit(const format f, const block b, const int group, const int which) {
+  return byte_value(six_bit_fields(f, b, group, which), group & 3);
 }
 
 // The byte that ends a block of odd size. It is a unit of its own, so no word or half holds it in memory.

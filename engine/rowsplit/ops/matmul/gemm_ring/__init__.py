@@ -15,6 +15,9 @@ from rowsplit.program import Argument, Launch
 from rowsplit.quant.formats import TILE_ROWS
 
 MOST_TOKENS, _CHUNK_COLUMNS, _MOST_WARPS, _MOST_STAGES = 8, 256, 16, 16
+_LEAST_LOCAL_BYTES = 114 << 10
+"""Over half of a compute unit's, or two work-groups may start on one and leave another idle. That
+matters for halves, which are bound by arithmetic."""
 _PACKED_COLUMNS = 4096
 """What one warp has registers for, or half as many with a norm's weights."""
 _MBARRIERS_BYTES, _WARP_SUMS_BYTES, _STATIC_BYTES = 512, 640, 2048
@@ -98,7 +101,7 @@ def launches(ctx: LaunchContext, problem: MatmulProblem) -> list[Launch]:
         *("matmul/common/epilogue.cl", "matmul/common/prefetch.cl", *(_HALVES if halves else _BYTES)),
         "matmul/gemm_ring/few_tokens_ring.cl",
         group_size=32 * warps,
-        local_bytes=fixed_bytes + ring_bytes + warps * _WARP_SUMS_BYTES,
+        local_bytes=max(fixed_bytes + ring_bytes + warps * _WARP_SUMS_BYTES, _LEAST_LOCAL_BYTES * halves),
         **problem.defines(),
         **({"HALF_TILES": 0} if halves else {"ORDERED": 0, "TILES": 1, "OCTETS": 1}),
         **{"COLUMNS": columns, "ROWS": ctx.rows, "SPLIT_K": tuning.splits, "BY_CHUNK": int(not halves)},

@@ -17,6 +17,8 @@ _TILES = ("matmul/common/copy_piece.cl", "matmul/gemv/expert_tiles.cl")
 _BULK_TILES = ("common/bulk_copy.cl", "matmul/gemv/expert_tiles_bulk.cl")
 _MBARRIERS_BYTES = _STATIC_BYTES = 1024
 _COPY_SPANS = 8
+_SCREENED_ROWS, _SCREENING_GROUPS = 32768, 2
+"""The least vocabulary whose logits are screened, and the work-groups that do it on each compute unit."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,20 @@ def launches(ctx: LaunchContext, problem: MatmulProblem) -> list[Launch]:
     else:
         chosen = _kernel(problem, "matvec", ["matmul/gemv/load_registers.cl"], items, local_bytes, **shape)
     return [ctx.launch(chosen, (ctx.rows * problem.slots, sum(groups)), problem.label, *arguments)]
+
+
+def screened_launches(ctx: LaunchContext, problem: MatmulProblem) -> list[Launch]:
+    """One token's logits for a draft, which need to be right only where they are large."""
+    part, items = problem.parts[0], spans.staging_items(ctx.device)
+    is_plain = len(problem.parts) == 1 and part.bias is problem.residual is None
+    if not (is_plain and ctx.rows == 1 and part.format.name == "Q6_K" and part.all_rows >= _SCREENED_ROWS):
+        return []
+    local_bytes = problem.staged_row_bytes + 8 * items
+    chosen = _kernel(problem, "screened_matvec", (), items, local_bytes)
+    groups = min(part.tiles, _SCREENING_GROUPS * ctx.device.units)
+    arguments = (*problem.arguments([groups]), problem.x, problem.columns.start, *problem.norm_arguments)
+    chosen = replace(chosen, resident_groups=_SCREENING_GROUPS)
+    return [ctx.launch(chosen, (groups,), problem.label, *arguments)]
 
 
 def mixed_launches(problem: MatmulProblem, out: tuple[str, int, int], residual: str | None) -> list[Launch]:

@@ -26,8 +26,9 @@ INLINE uint4 read_once(WEIGHT_SPACE const uchar *at) {
 #endif
 }
 
-INLINE void fetch_block(const format f, uint *words, WEIGHT_SPACE const uchar *tile, const int row) {
-  UNROLLED for (int at = 0; at < BLOCK_WORDS(f); at++) {
+// A row's block, from word `first` on.
+INLINE void fetch_words(const format f, uint *words, const int first, WEIGHT_SPACE const uchar *tile, const int row) {
+  UNROLLED for (int at = first; at < BLOCK_WORDS(f); at++) {
     WEIGHT_SPACE const uchar *from = tile + tiled_offset(f, 4 * at, row);
     if (unit_at(f, 4 * at) == 16) {
       if (at % 4) continue;

@@ -2,6 +2,7 @@
 
 #define NEXT_ARGUMENTS
 #define NEXT
+#define prepare_loader(memory)
 
 typedef struct {
   uint words[SPAN_WORDS];

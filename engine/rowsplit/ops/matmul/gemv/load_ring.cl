@@ -48,10 +48,11 @@ INLINE uint copy_all(const format f, const uchar *ring, const part p, const part
   return copy;
 }
 
+INLINE void prepare_loader(uchar *ring) { init_mbarriers(FULL(0), 2 * MBARRIERS, MBARRIERS, COPY_SPANS / 2); }
+
 // Returns whether this work-item multiplies: the extra warp only copies.
 INLINE bool start_loader(const format f, loader *own, const part p, const part up, uchar *ring NEXT_ARGUMENTS) {
   own->ring = ring, own->copies = 0;
-  init_mbarriers(FULL(0), 2 * MBARRIERS, MBARRIERS, COPY_SPANS / 2);
   if (local_id() == GROUP_SIZE) {
     const int copies = copy_all(f, ring, p, up);
     prefetch_pieces(FULL(0), MBARRIERS, copies, IN_FLIGHT(f), COPY_BYTES(f) NEXT);

@@ -5,6 +5,9 @@
 // Axis 0 is the item: an expert's slot, or with SEVERAL a token and a slot, each of which is then a GEMV of its own.
 // So items with one expert read its rows at about the same time, and memory gives them once.
 
+// Local memory has the staged activations, the slots' sums, a reduction's scratch, and then what the loader needs.
+#define LOADER_MEMORY (memory + 4 * (PADDED_COLUMNS / GROUP * STAGED_WORDS + (ROUNDS * MATRICES + 1) * GROUP_SIZE))
+
 // The row whose slots work-item `item` adds up and stores, counting from round `first`.
 INLINE int row_of(const part p, const int first, const int item) {
   return tile_of(p, first + item / (TILE_ROWS * TEAMS), item / TILE_ROWS % TEAMS) * TILE_ROWS + item % TILE_ROWS;
@@ -22,14 +25,14 @@ INLINE void multiply(const format f, const part p, const part up, const int own_
   float4 quads[BATCH_QUADS], weights[BATCH_QUADS];
   if (NORMED) load_batch(weights, norm, 0);
   if (USED) load_batch(quads, x, 0);
-  if (FETCH_EARLY && !start_loader(f, &own, p, up, (__local uchar *)(scratch + GROUP_SIZE) NEXT)) return;
+  if (FETCH_EARLY && !start_loader(f, &own, p, up, LOADER_MEMORY NEXT)) return;
   load_grids();
   await_previous();
   // The experts' down projection starts later, since it would take memory's bandwidth from this kernel.
   if (!USED) launch_next();
   if (!USED) load_batch(quads, x, 0);
   const float squares = stage(staged, quads, x, weights, norm);
-  if (!FETCH_EARLY) start_loader(f, &own, p, up, (__local uchar *)(scratch + GROUP_SIZE) NEXT);
+  if (!FETCH_EARLY) start_loader(f, &own, p, up, LOADER_MEMORY NEXT);
   const float factor = norm_factor(squares, epsilon, scratch);
 
   for (int first = 0; first < rounds; first += ROUNDS) {
@@ -59,22 +62,35 @@ INLINE void multiply(const format f, const part p, const part up, const int own_
 #define TOKEN_ARGUMENTS
 #endif
 
-KERNEL matvec(PARTS_ARGUMENTS, __global const float *x, int x_first, __global const float *norm,
+#if ROUTES  // See route/in_gemv.py.
+#define FIRST_ARGUMENTS ROUTE_ARGUMENTS, PARTS_ARGUMENTS
+#else
+#define FIRST_ARGUMENTS PARTS_ARGUMENTS
+#endif
+
+KERNEL matvec(FIRST_ARGUMENTS, __global const float *x, int x_first, __global const float *norm,
               float epsilon ONE_TOKEN_EXPERTS TOKEN_ARGUMENTS NEXT_ARGUMENTS) {
   LARGE_LOCAL(memory);
-  CHOOSE_PART(group_id(1));
-  const int own_item = group_id(0);
 #if SEVERAL
+  DEAL_GROUPS(own_item, number, counts[count_at] * MOST(USED, 1));
   const int token = own_item / MOST(USED, 1);
-  if (token >= counts[count_at]) {
-    if (own_item == 0) await_previous();
-    return;
-  }
 #else
-  const int token = 0, x_pitch = 0, routing_pitch = 0;
+  const int own_item = group_id(0), number = group_id(1), token = 0, x_pitch = 0, routing_pitch = 0;
 #endif
+  CHOOSE_PART(number);
+  prepare_loader(LOADER_MEMORY);
   if (USED) await_previous();
+#if ROUTES
+  LOCAL_ARRAY ranking ranked;
+  if (local_id() < GROUP_SIZE || !HELPERS) rank_experts(&ranked, token, ROUTE);
+  if (number == 0 && own_item % USED == 0) store_routing(&ranked, token, ROUTE);
+#if HELPERS
+  __syncthreads();
+#endif
+  MOVE_TO_EXPERT(ranked.chosen[own_item % USED]);
+#else
   MOVE_TO_SLOT(token * (routing_pitch - USED) + own_item);
+#endif
   x += SPREAD_ROW(SOURCE_OF(own_item), x_pitch, X_SPREAD);
 #define MULTIPLY(f) multiply(f, p, up, own_item, residual, x + x_first, norm, epsilon, memory NEXT)
   WITH_FORMAT(MULTIPLY);

@@ -15,12 +15,9 @@ KERNEL mixed_matvec(__global float *out, int out_first, int out_pitch, __global 
   LARGE_LOCAL(memory);
   __local uint *staged = (__local uint *)(memory + USED * TILE_BYTES);
   __local float *partial = (__local float *)(staged + PADDED_COLUMNS / GROUP * STAGED_WORDS), *shares = partial + UNITS * TILE_ROWS;
-  const int token = group_id(0), row = group_id(1) * TILE_ROWS + local_id();
-  if (SEVERAL && token >= counts[count_at]) {
-    if (token == 0) await_previous();
-    return;
-  }
-  x += (size_t)token * x_pitch + x_first, routing += token * routing_pitch, weights += (size_t)group_id(1) * TILE_BYTES;
+  DEAL_GROUPS(token, tile, SEVERAL ? counts[count_at] : 1);
+  const int row = tile * TILE_ROWS + local_id();
+  x += (size_t)token * x_pitch + x_first, routing += token * routing_pitch, weights += (size_t)tile * TILE_BYTES;
   expert_tiles own;
   request_tiles(&own, memory, weights, routing, expert_bytes);
   load_grids();

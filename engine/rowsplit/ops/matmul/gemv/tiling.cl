@@ -7,13 +7,23 @@
 #define SPAN_WORDS 56
 #define OWN_SLOT (local_id() / TILE_ROWS % SLOTS)
 
+// The grid has room for a whole bucket's items along axis 0. This gives a work-group an `item` among the `live` ones and a
+// `number` along axis 1, or ends it. Those with no work come last, where they keep no other from starting.
+#define DEAL_GROUPS(item, number, live)                                            \
+  const int dealt = group_id(1) * group_count(0) + group_id(0), items = live;      \
+  if (dealt >= items * group_count(1)) {                                           \
+    if (dealt == 0) await_previous();                                              \
+    return;                                                                        \
+  }                                                                                \
+  const int item = dealt % items, number = dealt / items
+
 // `from` is where the span begins.
 INLINE void fetch_span(const format f, uint *words, WEIGHT_SPACE const uchar *from, const int span) {
   const int blocks = row_blocks(f, COLUMNS);
   UNROLLED for (int i = 0; i < SPAN_BLOCKS(f); i++) {
     // Past the row's end the staged activations are zero, so any finite block will do.
     const int at = blocks % SPAN_BLOCKS(f) ? LEAST(i, blocks - 1 - span * SPAN_BLOCKS(f)) : i;
-    fetch_block(f, words + i * BLOCK_WORDS(f), from + at * TILE_BLOCK_BYTES(f), local_id() % TILE_ROWS);
+    fetch_words(f, words + i * BLOCK_WORDS(f), 0, from + at * TILE_BLOCK_BYTES(f), local_id() % TILE_ROWS);
   }
 }
 
