@@ -28,10 +28,10 @@ from rowsplit_partition.graph import Axis
 from rowsplit_partition.plan import PlanRequest
 from rowsplit_partition.planner import make_plan
 
-VOCAB, WIDTH = 32768 + 5, 512
+VOCAB, WIDTH = 65536 + 5, 256
 
 
-def test_a_drafts_best_logit_is_exact_and_the_others_are_near(target, tmp_path):
+def test_a_drafts_best_logit_is_exact_and_most_others_are_lowered_estimates(target, tmp_path):
     builder, embed = CaseBuilder(tmp_path / "weights", np.random.default_rng(0)), Axis("embed", WIDTH)
     x, weights = builder.input(embed), builder.matrix("Q6_K", (Axis("vocab", VOCAB),), (embed,))
     logits = matmul(builder, x, weights)
@@ -50,11 +50,12 @@ def test_a_drafts_best_logit_is_exact_and_the_others_are_near(target, tmp_path):
             table, read = step_table(tokens(1)[0].spans), ReadValue(0, logits.name, 4 * VOCAB)
             answers = deployment.submit(STEP, table, [(BODY, 1)], read=read, flops=1e9).result()
             found, expected = np.frombuffer(answers.payload, np.float32), matrix @ hidden
-            errors = (found - expected) ** 2 / np.mean(expected**2)
-            assert 0.01 < errors.mean() < 0.1
-            # The rows repeat, so the favoured one has twins.
-            twins = np.flatnonzero((matrix == matrix[favoured]).all(axis=1))
-            assert found.argmax() in twins and errors[twins].min() < INT8_ROUNDING
+            is_lowered = found < expected - 16
+            errors = (found + 32 * is_lowered - expected) ** 2 / np.mean(expected**2)
+            assert is_lowered.mean() > 0.7 and 0.01 < errors[is_lowered].mean() < 0.1
+            assert errors[~is_lowered].mean() < INT8_ROUNDING
+            # The rows repeat, so the best one has twins.
+            assert np.array_equal(matrix[found.argmax()], matrix[expected.argmax()])
         assert not workers.statuses()[0].broken_guards
 
 

@@ -17,8 +17,8 @@ _TILES = ("matmul/common/copy_piece.cl", "matmul/gemv/expert_tiles.cl")
 _BULK_TILES = ("common/bulk_copy.cl", "matmul/gemv/expert_tiles_bulk.cl")
 _MBARRIERS_BYTES = _STATIC_BYTES = 1024
 _COPY_SPANS = 8
-_SCREENED_ROWS, _SCREENING_GROUPS = 32768, 2
-"""The least vocabulary whose logits are screened, and the work-groups that do it on each compute unit."""
+_SCREENED_ROWS, _WHOLE_TILES = 65536, 512
+"""The least vocabulary whose logits are screened, and the fewest of its tiles that are multiplied in full."""
 
 
 @dataclass(frozen=True)
@@ -139,10 +139,9 @@ def screened_launches(ctx: LaunchContext, problem: MatmulProblem) -> list[Launch
         return []
     local_bytes = problem.staged_row_bytes + 8 * items
     chosen = _kernel(problem, "screened_matvec", (), items, local_bytes)
-    groups = min(part.tiles, _SCREENING_GROUPS * ctx.device.units)
+    groups = max(-(-part.tiles * TILE_ROWS // items), _WHOLE_TILES * part.rows // part.all_rows)
     arguments = (*problem.arguments([groups]), problem.x, problem.columns.start, *problem.norm_arguments)
-    chosen = replace(chosen, resident_groups=_SCREENING_GROUPS)
-    return [ctx.launch(chosen, (groups,), problem.label, *arguments)]
+    return [ctx.launch(replace(chosen, resident_groups=2), (groups,), problem.label, *arguments)]
 
 
 def mixed_launches(problem: MatmulProblem, out: tuple[str, int, int], residual: str | None) -> list[Launch]:
