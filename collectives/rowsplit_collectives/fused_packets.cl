@@ -1,31 +1,22 @@
 // The fused exchange of a few rows, which is bound by latency: it takes one write and one read, and no fence.
 //
-// A packet is QUADS times 16 bytes: floats, and last a check word, made of them and of the exchange's tag. A reader polls
-// the packet until the check holds, so neither an old packet nor one that has half arrived is taken. A cacheline has one
-// quad of each of eight packets. Axis 1 is the row.
+// A packet is three floats and a check word, made of them and of the exchange's tag. A reader polls the packet until
+// the check holds, so neither an old packet nor one that has half arrived is taken. A packet is one store, which
+// hardware does not tear; in a wider one, tears would be so common that some would pass the check. Axis 1 is the row.
 //
 // Where ranks sum through memory that they share, every rank reading every addend may fill the link. Then they take turns
 // to sum a run of packets, and the others read only that sum, which takes a second trip and changes no bit.
 
 #define MOST_ADDEND_READS 24  // by all ranks, of all rows
-#define FIRST_PAUSE_NS 4000   // about what a write takes to reach host memory
-#define PAUSE_NS 2500
+#define PAUSE_NS 4000         // about what a write takes to reach host memory
 #define LINE_PACKETS 8
-#define FLOATS (4 * QUADS - 1)
-#define LINES(floats) CEIL_DIV((floats) / FLOATS, LINE_PACKETS)
-#define EACH_QUAD(quad) UNROLLED for (int quad = 0; quad < QUADS; quad++)
+#define LINES(floats) CEIL_DIV((floats) / 3, LINE_PACKETS)
 
 // A work-group takes every group_count(0)-th RUN of packets. So ranks with unlike work-groups agree on whose turn each is.
 #define EACH_PACKET(k, floats) \
-  for (int k = first; FLOATS * k < (floats); k += GROUP_SIZE + (k % RUN + GROUP_SIZE < RUN ? 0 : (group_count(0) - 1) * RUN))
+  for (int k = first; 3 * k < (floats); k += GROUP_SIZE + (k % RUN + GROUP_SIZE < RUN ? 0 : (group_count(0) - 1) * RUN))
 
-INLINE uint check_of(const uint *packet, const uint tag) {
-  uint sum = 0;
-  UNROLLED for (int j = 0; j < FLOATS; j++) sum = (sum + packet[j]) * 0x85ebca6bu;
-  return tag ^ sum;
-}
-
-INLINE void store_packet(__global uchar *at, const uint *packet) { EACH_QUAD(quad) store_uncached(at + 128 * quad, packet + 4 * quad); }
+INLINE uint check_of(const uint *packet, const uint tag) { return tag ^ packet[0] * 0x85ebca6bu + packet[1] * 0xc2b2ae35u + packet[2] * 0x27d4eb2fu; }
 
 KERNEL exchange_packets(FUSED_ARGUMENTS) {
   const int edges[] = EDGES, row = group_id(1), first = group_id(0) * RUN + local_id();
@@ -40,7 +31,7 @@ KERNEL exchange_packets(FUSED_ARGUMENTS) {
     longest = MOST(longest, lengths[i]);
   }
   find_copies(distances, inboxes, first_rank, own);
-  buffer += (size_t)row * pitch, slot += (size_t)row * (LINES(pitch) + RANKS) * QUADS * 128;
+  buffer += (size_t)row * pitch, slot += (size_t)row * (LINES(pitch) + RANKS) * LINE_PACKETS * 16;
   const bool is_crowded = RANKS > 2 && (!INBOXES || inboxes[IS_ANY_SHARED]);
   const bool takes_turns = SUMS && is_crowded && RANKS * (RANKS - 1) * counts[count_at] > MOST_ADDEND_READS;
   const int summer = takes_turns ? group_id(0) % RANKS : own;
@@ -49,63 +40,62 @@ KERNEL exchange_packets(FUSED_ARGUMENTS) {
   await_previous();
   if (!is_live) return;
 
-#define PACKET(start, rank, k) (slot + (LINES(start) + (rank) + (k) / LINE_PACKETS) * QUADS * 128 + (k) % LINE_PACKETS * 16)
+#define PACKET(start, rank, k) (slot + ((LINES(start) + (rank)) * LINE_PACKETS + (k)) * 16)
 #define ARRIVAL(i, k) (PACKET(starts[i], i, k) + FROM(i))
   EACH_PACKET(k, takes_turns && summer == own ? 0 : own_length) {
-    uint packet[FLOATS + 1];
-    UNROLLED for (int j = 0; j < FLOATS; j++) packet[j] = as_uint(buffer[own_start + LEAST(FLOATS * k + j, own_length - 1)]);
-    packet[FLOATS] = check_of(packet, tag);
-    EACH_RANK(i) if (needs_copy(distances, i, own)) store_packet(PACKET(own_start, own, k) + distances[i], packet);
+    uint packet[4];
+    UNROLLED for (int j = 0; j < 3; j++) packet[j] = as_uint(buffer[own_start + LEAST(3 * k + j, own_length - 1)]);
+    packet[3] = check_of(packet, tag);
+    EACH_RANK(i) if (needs_copy(distances, i, own)) store_uncached(PACKET(own_start, own, k) + distances[i], packet);
   }
 
   const ulong began = first + row == 0 ? now_ns() : 0;
   // In memory that they share, the polls of many ranks would hold up the very writes that they wait for. So they pause
   // before each, and try an ordinary load first, which is cheaper. With several rows, one work-item polls for each peer.
   const bool polls_gently = is_crowded && GROUP_SIZE > 1 && !(takes_turns && summer == own);
-  if (polls_gently) pause_for(FIRST_PAUSE_NS);
+  if (polls_gently) pause_for(PAUSE_NS);
   if (polls_gently && counts[count_at] > 1) {
-    EACH_RANK(i) if (local_id() == 32 * i && IS_AWAITED(i) && FLOATS * (first - local_id()) < lengths[i]) {
-      uint packet[FLOATS + 1], spins = 0;
-      const int polled = LEAST(first - local_id() + GROUP_SIZE, CEIL_DIV(lengths[i], FLOATS)) - 1;
-      for (;; pause_for(PAUSE_NS)) {
-        EACH_QUAD(quad) load_uncached(packet + 4 * quad, ARRIVAL(i, polled) + 128 * quad);
-        if (packet[FLOATS] == check_of(packet, tag) || !keeps_waiting(++spins, fence_table, first_rank + own, first_rank + i)) break;
+    EACH_RANK(i) if (local_id() == 32 * i && IS_AWAITED(i) && 3 * (first - local_id()) < lengths[i]) {
+      uint packet[4], spins = 0;
+      for (const int last = LEAST(first - local_id() + GROUP_SIZE, CEIL_DIV(lengths[i], 3)) - 1;; pause_for(PAUSE_NS)) {
+        load_uncached(packet, ARRIVAL(i, last));
+        if (packet[3] == check_of(packet, tag) || !keeps_waiting(++spins, fence_table, first_rank + own, first_rank + i)) break;
       }
     }
     group_barrier();
   }
   EACH_PACKET(k, longest) {
-    uint packets[RANKS][FLOATS + 1], missing = 0;
-    float added[FLOATS], own_addend[FLOATS];
-    UNROLLED for (int j = 0; j < FLOATS * SUMS; j++) {
-      const int at = LEAST(FLOATS * k + j, longest - 1);
+    uint packets[RANKS][4], missing = 0;
+    float added[3], own_addend[3];
+    UNROLLED for (int j = 0; j < 3 * SUMS; j++) {
+      const int at = LEAST(3 * k + j, longest - 1);
       added[j] = extra ? extra[(size_t)row * extra_pitch + at] : -0.0f, own_addend[j] = buffer[own_start + at];
     }
-    EACH_RANK(i) missing |= (uint)(IS_AWAITED(i) && FLOATS * k < lengths[i]) << i;
+    EACH_RANK(i) missing |= (uint)(IS_AWAITED(i) && 3 * k < lengths[i]) << i;
     for (uint spins = 1; missing; spins++) {
       int peer = 0;
       EACH_RANK(i) {
         if (!(missing >> i & 1)) continue;
-        if (polls_gently && spins == 1) EACH_QUAD(quad) load_four(packets[i] + 4 * quad, ARRIVAL(i, k) + 128 * quad);
-        else EACH_QUAD(quad) load_uncached(packets[i] + 4 * quad, ARRIVAL(i, k) + 128 * quad);
+        if (polls_gently && spins == 1) load_four(packets[i], ARRIVAL(i, k));
+        else load_uncached(packets[i], ARRIVAL(i, k));
       }
-      EACH_RANK(i) if (missing >> i & 1 && packets[i][FLOATS] == check_of(packets[i], tag)) missing ^= 1u << i;
+      EACH_RANK(i) if (missing >> i & 1 && packets[i][3] == check_of(packets[i], tag)) missing ^= 1u << i;
       EACH_RANK(i) if (missing >> i & 1) peer = i;
       if (missing && !keeps_waiting(spins, fence_table, first_rank + own, first_rank + peer)) return;
       if (missing && polls_gently) pause_for(PAUSE_NS);
     }
-    uint sums[FLOATS + 1];
-    UNROLLED for (int j = 0; j < FLOATS; j++) {
+    uint sums[4];
+    UNROLLED for (int j = 0; j < 3; j++) {
       float sum = -0.0f;
       EACH_RANK(i) {
         if (SUMS) sum += IS_AWAITED(i) ? as_float(packets[i][j]) : summer == own ? own_addend[j] : -0.0f;
-        else if (i != own && FLOATS * k + j < lengths[i]) buffer[starts[i] + FLOATS * k + j] = as_float(packets[i][j]);
+        else if (i != own && 3 * k + j < lengths[i]) buffer[starts[i] + 3 * k + j] = as_float(packets[i][j]);
       }
-      if (SUMS && FLOATS * k + j < longest) out[(size_t)row * (pitch / RANKS) + FLOATS * k + j] = added[j] + sum;
+      if (SUMS && 3 * k + j < longest) out[(size_t)row * (pitch / RANKS) + 3 * k + j] = added[j] + sum;
       sums[j] = as_uint(sum);
     }
-    sums[FLOATS] = check_of(sums, tag);
-    EACH_RANK(i) if (takes_turns && summer == own && needs_copy(distances, i, own)) store_packet(PACKET(own_start, own, k) + distances[i], sums);
+    sums[3] = check_of(sums, tag);
+    EACH_RANK(i) if (takes_turns && summer == own && needs_copy(distances, i, own)) store_uncached(PACKET(own_start, own, k) + distances[i], sums);
   }
   if (first + row == 0) add_to(waited, now_ns() - began);
 }

@@ -156,8 +156,8 @@ def schedule(exchanges: Sequence[Exchange], domains: Sequence[Sequence[int]] = (
         turns[members, exchange.batch] = turn + 1
         rows = exchange.max_rows
         if in_packets := exchange.fused and not exchange.in_parcel and rows <= PACKET_ROWS:
-            # Each member's packets begin on a cacheline. Eight of them take one, or two if they are wide.
-            lines = -(-(exchange.pitch_bytes // 12) // 8) + 2 * len(members) + 1
+            # Each member's packets begin on a cacheline, which holds eight.
+            lines = -(-(exchange.pitch_bytes // 12) // 8) + len(members)
             slot = reserve(members, turn, "packets", 128 * lines * rows)
         else:
             slot = reserve(members, turn, "rows", exchange.pitch_bytes * rows)

@@ -40,7 +40,7 @@ class Link:
     bytes_per_second: float
     sends_halves: bool = False
     """Whether a prefill's addends, and values that are only multiplied by matrices, cross in 16 bits;
-    and values that are normed first, in 20."""
+    and values that those matmuls norm first, in 20."""
     is_shared: bool = False
     """Whether all members use one link, as slices of a GPU do. Its rate is then an all-gather's."""
     halves_above: int = 0
@@ -112,7 +112,7 @@ def step_cost(
             joined, count = link(transfer.members), rows[transfer.section]
             received = transfer.received_bytes
             if count > _FEW_ROWS:
-                share = _share_that_crosses(plan, transfer, joined)
+                share = _share_that_crosses(plan, transfer, joined, work)
                 received = [int(size * share) for size in received]
             seconds = times * (joined.latency_seconds + count * max(received) / joined.bytes_per_second)
             if 0 < joined.halves_above < count and transfer.receivers == tuple(transfer.pieces):
@@ -188,7 +188,7 @@ def representative_layers(graph: Graph, structure: Mapping[Node, Hashable]) -> t
     return replace(graph, nodes=tuple(node for node in graph.nodes if node.layer in kept)), stand_ins
 
 
-def _share_that_crosses(plan: Plan, transfer: Transfer, link: Link) -> float:
+def _share_that_crosses(plan: Plan, transfer: Transfer, link: Link, work: Callable[[Node], Work]) -> float:
     """In a large step, where an allreduce is a reduce-scatter and an all-gather."""
     if transfer.collective is Collective.ALLREDUCE:
         in_halves = link.sends_halves and plan.request.mode is Mode.TENSOR
@@ -196,6 +196,10 @@ def _share_that_crosses(plan: Plan, transfer: Transfer, link: Link) -> float:
         # For each byte that it receives, a member sends more than in an all-gather, and that takes time too.
         crowding = (3 * ranks - 2) / (2 * ranks) if link.is_shared else 1.0
         return min(1.0, 2 / ranks) * crowding * (0.5 if in_halves else 1.0)
-    if not link.sends_halves or transfer.value in plan.graph.read_exactly:
-        return 1.0
-    return (20 if transfer.value in plan.graph.read_whole else 16) / 32
+    graph = plan.graph
+    if not link.sends_halves or transfer.value not in graph.read_whole:
+        return 0.5 if link.sends_halves else 1.0
+    # A norm that has no kernel of its own is a part of the matmuls that read it.
+    readers = graph.uncut_readers.get(transfer.value, ())
+    is_fused = all(not work(node).kernels and node.output not in graph.read_whole for node in readers)
+    return 20 / 32 if readers and is_fused and transfer.receivers == tuple(transfer.pieces) else 1.0

@@ -133,10 +133,13 @@ class Graph:
         )
 
     @cached_property
-    def read_exactly(self) -> frozenset[Value]:
-        """Those of `read_whole` that an op which is not cut turns into more than the input of matrices."""
-        uncut = (node for node in self.nodes if node.signature.summed is node.signature.free is None)
-        return frozenset(value for node in uncut if node.output in self.read_whole for value in node.inputs)
+    def uncut_readers(self) -> dict[Value, list[Node]]:
+        """The nodes that read a value and that no split cuts, such as norms."""
+        found: dict[Value, list[Node]] = {}
+        for node in self.nodes:
+            for value in node.inputs if node.signature.summed is node.signature.free is None else ():
+                found.setdefault(value, []).append(node)
+        return found
 
     @cached_property
     def layer_bytes(self) -> dict[int, int]:

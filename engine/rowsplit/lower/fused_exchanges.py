@@ -23,7 +23,7 @@ ROW_FILES = (
     *("rowsplit/lower/wire_formats.cl", "rowsplit_collectives/row_units.cl"),
 )
 """What comes before a kernel that sends rows in a wire format."""
-_PACKET_ITEMS, _WIDE_PACKET_ITEMS = 256, 320
+_PACKET_ITEMS = 256
 _PEER_ROW_ITEMS, _HOST_ROW_ITEMS, _UNIT_ITEMS = 64, 128, 1024
 """A row waits for its peers most of the time, so many small work-groups keep the link busiest. The last is
 the work-items that a compute unit has registers for."""
@@ -108,14 +108,10 @@ def fused_launch(
     defines = fused_defines(transfer, summing, inboxes=inboxes)
     if fused.flags is None:
         files = (*_FILES, "rowsplit_collectives/fused_packets.cl")
-        # Through host memory, one row's sum among three or four ranks is bound by the bytes that all of them
-        # read, and a wide packet spends fewer on its check. More ranks would need too many registers.
-        is_wide = ctx.rows == 1 and count in (3, 4) and bool(summing) and not inboxes
-        quads, run = (2, _WIDE_PACKET_ITEMS) if is_wide else (1, _PACKET_ITEMS)
-        defines |= {"QUADS": quads, "RUN": run}
-        chosen = kernel("exchange_packets", *files, group_size=device.group_size(run), resident=2, **defines)
+        size = device.group_size(_PACKET_ITEMS)
+        chosen = kernel("exchange_packets", *files, group_size=size, resident=2, RUN=_PACKET_ITEMS, **defines)
         longest = transfer.value.width if summing else max(b - a for a, b in pairwise(edges(transfer)))
-        groups = count if device.kind == "cpu" else -(-longest // ((4 * quads - 1) * run)), ctx.rows
+        groups = count if device.kind == "cpu" else -(-longest // (3 * _PACKET_ITEMS)), ctx.rows
     else:
         files = (*ROW_FILES, "rowsplit_collectives/fused_rows.cl")
         items = _PEER_ROW_ITEMS if inboxes else _HOST_ROW_ITEMS

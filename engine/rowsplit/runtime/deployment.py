@@ -86,7 +86,7 @@ class Deployment:
         """As `submit`, but sent with whatever comes next: a message can cost as much as a small pass."""
         self._held.append(self._step(table_name, table, runs, flops, None, profile=False))
 
-    def withdraw(self, runs: Runs) -> bool:
+    def withdraw_runs(self, runs: Runs) -> bool:
         """If the step that was held last has just these runs, it is left to upload its table alone."""
         if found := bool(self._held) and self._held[-1][0].runs == runs:
             self._held[-1][0].runs.clear()

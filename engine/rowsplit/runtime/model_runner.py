@@ -210,7 +210,7 @@ class ModelRunner:
     ) -> Future[NDArray[np.int32]]:
         rows, section = len(sample_params), SAMPLE if feed_back or self.limits.stages == 1 else SAMPLE_ALONE
         can_join = rows <= WHOLE_STEP_ROWS and WHOLE_STEP in self.execution_plan.lowered.programs[0].sections
-        if can_join and self.deployment.withdraw([(BODY, rows), (HEAD, rows)]):
+        if can_join and self.deployment.withdraw_runs([(BODY, rows), (HEAD, rows)]):
             section = WHOLE_STEP
         return self.deployment.submit(
             SAMPLING,

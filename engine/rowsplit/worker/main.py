@@ -88,6 +88,7 @@ class Worker:
                     self._load(driver, call.id, call.command)
                 else:
                     self._hand_on(call, payload)
+                # Only now may the reader hand calls on by itself, or one could overtake this.
                 self._calls.task_done()
         except Exception as error:
             self._threads[0].report(error, "loading", self._opening.ranks[0])
