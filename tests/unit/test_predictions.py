@@ -18,7 +18,7 @@ from rowsplit.planning.prediction import Predictor
 from rowsplit.planning.rig import read_rig
 from rowsplit.planning.routing import Routing
 from rowsplit.planning.topology import build_topology
-from rowsplit_partition.cost import DeviceSpeed, Link
+from rowsplit_partition.cost import DeviceSpeed, Link, _share_that_crosses
 
 H100 = {"memory": "79G", "bandwidth_gb_s": 3300, "tflop_s": 480, "kernel_us": 2.3, "units": 132, "sm": 90}
 
@@ -96,3 +96,23 @@ def test_exchanges_are_predicted_within_a_fifth(
     predictor = Predictor(MemoryFit(llama_8b, options, topology, CostModel(llama_8b.graph), profile))
     assert predictor.decode() == pytest.approx(decode, rel=0.2)
     assert predictor.prefill(2048) == pytest.approx(prefill, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("name", "split", "bits"),
+    [
+        ("Ministral-3-8B", "row", {"attention": 16, "residual": 20}),
+        ("Ministral-3-8B", "layer", {"residual": 32}),
+        # LayerNorm is a kernel of its own.
+        ("phi-2", "row", {"attention": 16, "residual": 32}),
+    ],
+)
+def test_a_prefill_is_costed_with_the_bits_that_cross(tmp_path, name, split, bits):
+    path = write_family(tmp_path / "m.gguf", replace(PUBLISHED[name], layers=4), "Q4_K_M", weights=False)
+    model, options, rig = build_model(read_header(path)), Options("gpu0+gpu1", split), read_rig("h100-pcie")
+    costs = CostModel(model.graph)
+    plan = MemoryFit(model, options, build_topology(options, Survey(rig.devices)), costs, rig.profile).plan
+    link, work = Link(1e-5, 2e10, sends_halves=True), costs.work(512, 0)
+    for value, expected in bits.items():
+        transfer = next(each for each in plan.transfers if value in each.value.name)
+        assert 32 * _share_that_crosses(plan, transfer, link, work) == expected
