@@ -95,6 +95,19 @@ def test_a_row_split_sends_no_more_bits_than_its_readers_keep(bodies, name, widt
     assert sent[: len(widths)] == widths
 
 
+def test_float_weights_get_their_whole_input(tmp_path):
+    """Models with DeltaNet miss the conformance tolerance in F16 if their norms keep only 20 bits."""
+    path = write_family(tmp_path / "m.gguf", replace(PUBLISHED["Qwen3.5-0.8B"], layers=2), weights=False)
+    options = Options("gpu0/2", "row", transport="peer", context=512)
+    plan = plan_fixed(build_model(read_header(path)), options, build_topology(options, Survey((H100,))))
+    run = [
+        defines(launch) | {"entry": launch.kernel.entry}
+        for launch in plan.lowered.programs[0].sections["body"][512]
+    ]
+    assert {each["WIRE"] for each in run if "WIRE" in each} == {32}
+    assert {each["QUANTIZED"] for each in run if each["entry"] == "pack_f16"} == {0}
+
+
 def test_a_few_tokens_attend_in_one_wave_whatever_the_context(bodies):
     (buckets,) = bodies("Ministral-3-8B")
     groups = {np.prod(launch.groups) for launch in buckets[8] if launch.kernel.entry == "attend"}

@@ -1,8 +1,8 @@
 // How a GPU's matmuls round their activations: to bytes in groups of 32, or to f16 by rows.
 
-// Before either, a fused norm keeps 20 bits of each input, so that no more need cross a link. The value goes to the
-// middle of what is dropped, which errs half as much as an f16 does. `wire_bits` counts on every kernel that rounds
-// its activations to do so.
+// Before either, a norm that is fused with quantized weights keeps 20 bits of each input, so that no more need cross a
+// link. The value goes to the middle of what is dropped, which errs half as much as an f16 does. `wire_bits` counts on
+// every kernel that rounds its activations for such weights to do so.
 INLINE float coarsened(const float value) { return as_float((as_uint(value) & 0xfffff000u) | 0x800u); }
 INLINE float4 coarsened_four(const float4 four) { return make_float4(coarsened(four.x), coarsened(four.y), coarsened(four.z), coarsened(four.w)); }
 

@@ -32,7 +32,8 @@ INLINE float scale_row(float4 *quads, const float4 *weights, const float epsilon
   UNROLLED for (int i = 0; i < ROW_QUADS; i += 2) {
     if (NORMED) {
       const int chunk = i / 2 * (GROUP_SIZE / 32) + warp;
-      quads[i] = coarsened_four(quads[i]), quads[i + 1] = coarsened_four(quads[i + 1]);
+      // Float weights are exact enough for it to show, and their input crosses a link whole.
+      if (QUANTIZED) quads[i] = coarsened_four(quads[i]), quads[i + 1] = coarsened_four(quads[i + 1]);
       const float squares = warp_sum(add_squares(quads[i + 1], add_squares(quads[i], 0.0f)));
       if (lane == 0 && chunk < ROW_CHUNKS) scratch[chunk] = squares;
       quads[i] = times(quads[i], weights[i]), quads[i + 1] = times(quads[i + 1], weights[i + 1]);
