@@ -23,6 +23,8 @@ class MockHub(ThreadingHTTPServer):
         """A status and an error code that answer every request."""
         self.hiccups = []
         """Statuses that answer the next requests for a range, one each."""
+        self.listing_hiccups = []
+        """The same for a repository's listing."""
 
     def add(self, name, files):
         self.repos[name] = {
@@ -52,6 +54,8 @@ class _Handler(BaseHTTPRequestHandler):
             status, code = hub.failure or (404, "RepoNotFound")
             return self.answer(status, b"", {"X-Error-Code": code})
         if asked[2] is None:
+            if hub.listing_hiccups:
+                return self.answer(hub.listing_hiccups.pop(0), b"", {})
             siblings = [{"rfilename": file} for file in hub.repos[name]]
             return self.answer(
                 200, json.dumps({"id": name, "sha": COMMIT, "siblings": siblings}).encode(), {}

@@ -170,7 +170,8 @@ def test_what_other_programs_downloaded_is_used(tmp_path, monkeypatch, hub):
         ((500, ""), "HTTP 500"),
     ],
 )
-def test_the_hubs_failures_are_explained(hub, failure, words):
+def test_the_hubs_failures_are_explained(hub, monkeypatch, failure, words):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
     hub.failure = failure
     for function in (resolve_model, resolve_header):
         message = refusal(function, "org/absent")
@@ -187,7 +188,20 @@ def test_a_header_is_asked_for_again_while_the_hub_is_busy(hub, monkeypatch):
     assert "try again later" in message and "disk" not in message
 
 
-def test_a_hub_that_is_down_is_explained(hub):
+def test_a_listing_is_asked_for_again_unless_a_copy_would_do(hub, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    hub.add("org/many", QUANTS)
+    hub.listing_hiccups = [429, 503]
+    downloaded = resolve_model("org/many:Q2_K")
+    assert not hub.listing_hiccups
+    hub.listing_hiccups = [429, 429]
+    assert resolve_model("org/many") == downloaded and hub.listing_hiccups == [429]
+    hub.listing_hiccups = [429] * 20
+    assert "try again later" in refusal(resolve_model, "org/many:Q8_0")
+
+
+def test_a_hub_that_is_down_is_explained_at_once(hub, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: pytest.fail("it waited for a dead network"))
     hub.shutdown()
     hub.server_close()
     assert "the network" in refusal(resolve_model, "org/tiny")

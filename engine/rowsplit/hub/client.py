@@ -12,7 +12,13 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff  # type: ignore[attr-defined]
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+    http_backoff,
+    http_stream_backoff,
+    validate_repo_id,
+)
 
 from rowsplit import progress
 from rowsplit.errors import InputError
@@ -62,9 +68,20 @@ class Repository:
             ]
 
 
-def list_repository(name: str) -> Repository:
+def list_repository(name: str, *, patient: bool) -> Repository:
+    """If `patient`, a busy hub is asked again, which `HfApi.model_info` never does. A dead network is not."""
     with _explained(name):
-        info = huggingface_hub.HfApi().model_info(name, timeout=_TIMEOUT_S)
+        validate_repo_id(name)
+        response = http_backoff(
+            "GET",
+            f"{constants.ENDPOINT}/api/models/{name}",
+            retry_on_exceptions=(),
+            retry_on_status_codes=_BUSY if patient else (),
+            headers=build_hf_headers(),
+            timeout=_TIMEOUT_S,
+        )
+        hf_raise_for_status(response)
+        info = huggingface_hub.ModelInfo(**response.json())  # type: ignore[no-untyped-call]
     # The hub answers to any letter case and to former names; its own spelling keeps one copy in the cache.
     return Repository(info.id or name, info.sha or "main", [file.rfilename for file in info.siblings or ()])
 

@@ -144,16 +144,24 @@ def _look_up(name: _HubName) -> "_Copy | Repository":
         with suppress(InputError):
             exact = select.named_exactly(select.gguf_models(files, name.tag), name.tag or "")
             return _Copy([snapshot / file for file in select.choose(name.repo, exact, name.tag).files])
+    stand_in = _stand_in(name, snapshots)
     try:
-        return client.list_repository(name.repo)
+        return client.list_repository(name.repo, patient=stand_in is None)
     except client.HubUnavailable:
-        for snapshot, files in snapshots:
-            with suppress(InputError):
-                if _wants_checkpoint(files, name.tag) and Checkpoint(LocalStore(), snapshot).files():
-                    return _Copy([snapshot], settled=False)
-                model = select.choose(name.repo, select.gguf_models(files, name.tag), name.tag)
-                return _Copy([snapshot / file for file in model.files], settled=False)
-        raise
+        if stand_in is None:
+            raise
+        return stand_in
+
+
+def _stand_in(name: _HubName, snapshots: list[tuple[Path, list[str]]]) -> _Copy | None:
+    """The newest downloaded copy that would do if the hub gave no answer."""
+    for snapshot, files in snapshots:
+        with suppress(InputError):
+            if _wants_checkpoint(files, name.tag) and Checkpoint(LocalStore(), snapshot).files():
+                return _Copy([snapshot], settled=False)
+            model = select.choose(name.repo, select.gguf_models(files, name.tag), name.tag)
+            return _Copy([snapshot / file for file in model.files], settled=False)
+    return None
 
 
 def _download(name: _HubName, check: Callable[[Header], object] | None = None) -> _Copy:
