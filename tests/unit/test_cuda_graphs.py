@@ -40,3 +40,28 @@ def test_slices_that_are_ahead_leave_room_for_the_kernels_of_one_that_is_behind(
 
 def test_the_kernels_of_layers_all_overlap(overlaps):
     assert all(overlaps(8, [SMALL, SMALL, SMALL, MATMUL] * 50)[1:])
+
+
+def test_the_stack_is_grown_as_kernels_load_and_not_at_their_first_launch(monkeypatch):
+    frames, events, current = iter([0, 360, 176]), [], []
+
+    def call(function, *arguments):
+        if function is cuda.cu.cuCtxSetCurrent:
+            current[:] = arguments
+        elif function is cuda.cu.cuCtxSetLimit:
+            events.append((arguments[1], *current))
+        elif function is cuda.cu.cuStreamBeginCapture:
+            events.append(("capture", *current))
+        elif function is cuda.cu.cuDevicePrimaryCtxRetain:
+            return "primary"
+        return next(frames) if function is cuda.cu.cuFuncGetAttribute else 9
+
+    monkeypatch.setattr(cuda, "call", call)
+    monkeypatch.setattr(cuda, "_green_contexts", lambda *_: ["first", "second"])
+    monkeypatch.setattr(cuda, "StagingRing", Mock())
+    monkeypatch.setattr(cuda.Queue, "_launch", Mock())
+    driver = cuda.Driver(H100, 2, Path())
+    launches = [Launch(Kernel(entry, (), (), 256), (1, 1, 1), (), "") for entry in "abc"]
+    driver.binaries = {cuda.module_of(launch.kernel): b"" for launch in launches}
+    driver.queues[1].record(launches, {})
+    assert events == [(128, "primary"), (360, "primary"), ("capture", "second")]

@@ -27,7 +27,7 @@ _HANDLE_BYTES = 64
 _MOST_RESIDENT_KERNELS = 128
 """That a GPU runs at once, over all of its slices."""
 _STACK_BYTES = 128
-"""The driver sets this much aside for every thread that the GPU can hold, and more once a kernel needs it.
+"""The driver sets this much aside for every thread that the GPU can hold, until a kernel needs more.
 Its default of 1 KiB takes 264 MiB of an H100."""
 _STAMP = Kernel("stamp", ("rowsplit/drivers/cuda_stamp.cl",), (), 1)
 _STAMPS, _MOST_STAMPS = "stamps", 1 << 16
@@ -40,8 +40,8 @@ class Driver:
         call(cu.cuInit, 0)
         handle = call(cu.cuDeviceGet, device.address[0])
         primary = call(cu.cuDevicePrimaryCtxRetain, handle)
-        call(cu.cuCtxSetCurrent, primary)
-        call(cu.cuCtxSetLimit, cu.CUlimit.CU_LIMIT_STACK_SIZE, _STACK_BYTES)
+        self._primary, self._stack_bytes = primary, 0
+        self.reserve_stack(_STACK_BYTES)
         # The card's own, since `device` may have been given fewer abilities in order to try other kernels.
         major, minor = (
             call(cu.cuDeviceGetAttribute, which, handle)
@@ -65,6 +65,17 @@ class Driver:
     ) -> None:
         self.binaries = build_all(kernels, partial(self._build, device=device), progress)
         self.overlaps = device.sm >= 90
+
+    def reserve_stack(self, size_bytes: int) -> None:
+        """Attach a queue again after it.
+
+        Left to itself the driver grows the stack at a kernel's first launch, and waits for the GPU to be
+        idle, which it never is while another slice waits for that kernel.
+        """
+        if size_bytes > self._stack_bytes:
+            call(cu.cuCtxSetCurrent, self._primary)
+            call(cu.cuCtxSetLimit, cu.CUlimit.CU_LIMIT_STACK_SIZE, size_bytes)
+            self._stack_bytes = size_bytes
 
     def add_stamp(self) -> None:
         """Compiles the kernel that only a profile needs. Attach a queue again after it."""
@@ -322,6 +333,9 @@ class Queue:
         if key not in self._functions:
             function = call(cu.cuModuleGetFunction, self.module(key[0]), kernel.entry.encode())
             self._functions[key] = function
+            stack = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
+            self._driver.reserve_stack(call(cu.cuFuncGetAttribute, stack, function))
+            self.attach()
             # The driver would keep the rest as a cache, and the next kernel could not start beside this one.
             if self._driver.overlaps and kernel.large_local_bytes > 100 << 10:
                 carve_out = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
