@@ -6,6 +6,7 @@ Without a GPU under test, the CPU stands in for one: it runs the portable GPU ke
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from unittest.mock import patch
 
 from rowsplit import Engine
@@ -18,6 +19,8 @@ from rowsplit.lower.offload.spec import HostSpeeds, Offload
 from rowsplit.lower.programs import Lowering
 from rowsplit.planning import planner
 from rowsplit.planning.buffer_sizes import BufferSizes, Sizer
+from rowsplit.planning.cost import CostModel
+from rowsplit.planning.offload import Movable
 from rowsplit.runtime import inventory
 from rowsplit.runtime.calibrate import measured_plan
 
@@ -34,6 +37,8 @@ class Placement:
     pinned: bool = True
     with_cpu: bool = False
     speeds: HostSpeeds = EVEN_SPEEDS
+    scattered: bool = False
+    """Whether each rank keeps only some of the planner's bundles there, and others than its neighbour."""
 
 
 class Machine:
@@ -82,16 +87,23 @@ class Machine:
         cpu = self.devices[1] if placement.with_cpu else None
         bare = Offload(nodes, placement.speeds, pinned=placement.pinned, cpu=cpu)
         ranks = range(len(on))
+        bares = dict.fromkeys(ranks, bare)
+        if placement.scattered:
+            movable = Movable(CostModel(graph))
+            for rank in ranks:
+                bundles = *movable.experts[rank % 2 :: 2], *movable.dense[1 - rank % 2 :: 2]
+                bares[rank] = replace(bare, nodes=frozenset(chain(*bundles)))
 
         def sizes(offloads):
             lowering = Lowering(plan, on, limits, transport, offloads)
             return lowering, [Sizer(lowering, rank, limits, {}).sizes(limits) for rank in ranks]
 
         offloads = {}
-        for rank, size in enumerate(sizes(dict.fromkeys(ranks, bare))[1]):
+        for rank, size in enumerate(sizes(bares)[1]):
+            nodes = bares[rank].nodes
             cache_bytes = None if placement.slots is None else placement.slots * slot_bytes(plan, nodes, rank)
             pool_bytes = size.least_pool_bytes + placement.spare_bytes + (cache_bytes or 0)
-            offloads[rank] = replace(bare, pool_bytes=pool_bytes, cache_bytes=cache_bytes)
+            offloads[rank] = replace(bares[rank], pool_bytes=pool_bytes, cache_bytes=cache_bytes)
         lowering, planned = sizes(offloads)
         self.programs = lowering.lowered().programs
         for program, size in zip(self.programs, planned, strict=True):

@@ -116,6 +116,15 @@ def test_uneven_splits(machine, name, split):
     assert any(program.host_bytes for program in machine.programs)
 
 
+@pytest.mark.parametrize("split", ["row", "tensor"])
+def test_the_gpus_of_a_group_may_keep_different_weights_in_host_memory(machine, split):
+    whole, scattered = (
+        run(machine, "qwen3moe", placement, "gpu0/2", split=split)[0]
+        for placement in (None, Placement(slots=1, scattered=True))
+    )
+    assert np.array_equal(scattered, whole) and all(program.host_bytes for program in machine.programs)
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_a_killed_worker_comes_back_with_its_host_weights(machine, name):
     with machine.engine(MODELS / f"{name}.gguf", WITH_CPU["two experts"], **SIZES) as engine:

@@ -28,9 +28,10 @@ def request_seconds(report):
 
 def test_a_split_that_fits_only_with_short_steps_gives_way_to_a_faster_one(plan):
     auto, by_layers = (
-        plan("Qwen3.8-Flash-Next", "3090+3060", context=32768, split=split) for split in ("auto", "layer")
+        plan("Qwen3-Next-80B-A3B", "3090+3060,ram=19G", context=32768, split=split)
+        for split in ("auto", "layer")
     )
-    assert by_layers["step_tokens"] == 64 and auto["step_tokens"] >= 2048
+    assert by_layers["step_tokens"] < 2048 <= auto["step_tokens"]
     assert request_seconds(auto) < request_seconds(by_layers)
 
 
@@ -48,6 +49,26 @@ def test_a_long_default_context_does_not_give_up_prefill(plan):
 def test_a_model_that_fits_under_a_named_split_fits_under_auto(plan):
     for split in ("row", "auto"):
         assert plan("GLM-4.5-Air", "3090+3060,ram=36G", context=4096, split=split)["fits"]
+
+
+@pytest.mark.parametrize(
+    ("name", "rig"), [("GLM-4.5-Air", "3090+3060,ram=36G"), ("Qwen3.5-35B-A3B", "3060+4060,ram=6G")]
+)
+def test_ram_that_cannot_hold_all_experts_goes_to_the_gpu_that_needs_it(plan, name, rig):
+    report = plan(name, rig, context=4096)
+    assert report["fits"] and [session["name"] for session in report["sessions"]] == ["gpu0", "gpu1"]
+    assert all(use["need_bytes"] <= use["size_bytes"] - use["margin_bytes"] for use in report["memory"])
+
+
+def test_a_short_default_context_is_that_of_the_split_which_holds_most(plan):
+    report = plan("gemma-4-31B", "3060,ram=9G")
+    assert report["fits"] and report["context"] == report["largest_context"] // 256 * 256 > 1024
+
+
+def test_the_plan_says_when_the_state_of_streams_shortens_the_context(plan):
+    many, few = (plan("Qwen3.5-35B-A3B", "4060,ram=16G", streams=streams) for streams in (32, 4))
+    assert many["context"] < 4096 <= few["context"]
+    assert any("and the context, so lower --streams" in note for note in many["notes"])
 
 
 def test_a_refusal_names_about_the_longest_context_that_fits_with_any_split(plan):

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import cast
@@ -121,14 +122,14 @@ class Lowering:
             [step for step in steps if isinstance(step, Unit) or rank in step.members]
             for rank, steps in enumerate(self._steps)
         ]
-        names = [device.name for device in devices]
-        self._host = {
-            rank: HostWeights(
-                offload, self.units(rank), rank, devices[rank], sliced=names.count(names[rank]) > 1
-            )
-            for rank, offload in (offloads or {}).items()
-        }
+        self._host = self._host_weights(offloads or {})
         self._layouts = [self._lay_out_own(rank, steps) for rank, steps in enumerate(self._steps)]
+
+    def with_offloads(self, offloads: Mapping[int, Offload]) -> "Lowering":
+        """For other weights in host memory. The same ranks must have some, and pin them as before."""
+        other = copy(self)
+        other._host = self._host_weights(offloads)
+        return other
 
     def lowered(self) -> Lowered:
         programs = [self.program(rank) for rank in range(len(self._devices))]
@@ -209,6 +210,15 @@ class Lowering:
         if self.is_offloaded(ctx.rank, unit):
             return self._host[ctx.rank].run(ctx).steps(unit)
         return OPS[unit.op].launches(ctx, unit.tasks)
+
+    def _host_weights(self, offloads: Mapping[int, Offload]) -> dict[int, HostWeights]:
+        names = [device.name for device in self._devices]
+        return {
+            rank: HostWeights(
+                offload, self.units(rank), rank, self._devices[rank], sliced=names.count(names[rank]) > 1
+            )
+            for rank, offload in offloads.items()
+        }
 
     def _borrowing(
         self, contexts: Sequence[LaunchContext], layout: BufferLayout, section: str

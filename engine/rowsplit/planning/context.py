@@ -5,7 +5,7 @@ from math import isqrt
 
 from rowsplit.ops.common.step_metadata import PAGE_TOKENS
 from rowsplit.planning.cost import Pace
-from rowsplit.planning.memory_fit import DEFAULT_CONTEXTS, LEAST_CONTEXT
+from rowsplit.planning.memory_fit import DEFAULT_CONTEXTS, LEAST_CONTEXT, needed_context
 from rowsplit.planning.prediction import Predictor
 from rowsplit.planning.search import Choice, Search
 
@@ -19,9 +19,13 @@ _NEAR = 1.1
 def with_default_context(search: Search) -> tuple[Search, Choice]:
     """The choice for the longest default context that is worth its cost, and the search that made it."""
     choice, options = search.choose(), search.offer.options
+    if options.context or options.kv_tokens:
+        return search, choice
+    if not choice.fit.fits_with(choice.fit.limits_at(needed_context(search.model, options))):
+        return _with_short_context(search, choice)
     contexts = dict.fromkeys(min(most, search.model.trained_context) for most in DEFAULT_CONTEXTS)
     longer = [context for context in contexts if context > choice.fit.limits.context]
-    if options.context or options.kv_tokens or not longer or not choice.fit.fits:
+    if not longer:
         return search, choice
     pace, predicted, too_slow = search.best_pace(), Predictor(choice.fit).pace(), []
     for context in longer:
@@ -38,6 +42,16 @@ def with_default_context(search: Search) -> tuple[Search, Choice]:
     if too_slow:
         note = f"a context of {too_slow[-1]:,} would cost over a tenth of the speed; --context asks for it"
         choice = replace(choice, notes=(*choice.notes, note))
+    return search, choice
+
+
+def _with_short_context(search: Search, choice: Choice) -> tuple[Search, Choice]:
+    """Where no split holds a useful context, another may still hold more than the one that came nearest."""
+    context = largest_context(search, choice) // LEAST_CONTEXT * LEAST_CONTEXT
+    if context > choice.fit.limits.context * choice.fit.fits:
+        other = search.at(context, fixed=True)
+        if (rival := other.choose()).fit.fits:
+            return other, rival
     return search, choice
 
 

@@ -8,7 +8,7 @@ from rowsplit.options import counted
 from rowsplit.planning.candidates import Candidate, names
 from rowsplit.planning.context import with_default_context
 from rowsplit.planning.memory_budget import size_text
-from rowsplit.planning.memory_fit import MemoryFit
+from rowsplit.planning.memory_fit import DEFAULT_CONTEXTS, MemoryFit
 from rowsplit.planning.offload import can_offload
 from rowsplit.planning.search import Choice, Search
 from rowsplit_partition.plan import Mode
@@ -20,6 +20,7 @@ def explained(search: Search) -> Choice:
     model = search.model
     notes = [*(_reasons(search, choice, choice.candidate) if choice.candidate else ()), *choice.notes]
     notes += _host_resident(search, choice.fit)
+    notes += _cost_of_streams(search, choice.fit)
     if (search.offer.options.context or 0) > model.trained_context:
         trained = f"{model.trained_context:,} tokens"
         notes.append(f"the model was trained for {trained}, and may answer badly beyond them")
@@ -72,8 +73,6 @@ def _host_resident(search: Search, fit: MemoryFit) -> Iterator[str]:
     gpus = ", ".join(sessions[rank].name for rank in offloads)
     why = "as asked" if search.offloader.is_forced else f"for lack of room on {gpus}"
     yield f"{size} of weights stay in {'pinned ' * pinned}host memory, {why}: {', '.join(kinds)}"
-    if fit.limits.states and (streams := fit.limits.most_sequences) > 1:
-        yield f"the state of {streams} streams takes room from weights, so lower --streams if you need fewer"
     if not pinned and search.offer.pinning:
         yield f"kernels on {gpus} cannot read host memory, so nothing is cached, which is slower"
     if helpers := dict.fromkeys(offload.cpu.name for offload in offloads.values() if offload.cpu):
@@ -83,6 +82,23 @@ def _host_resident(search: Search, fit: MemoryFit) -> Iterator[str]:
         )
     else:
         yield "the GPU does all the arithmetic on them, so the bits are those of the whole model on the GPU"
+
+
+def _cost_of_streams(search: Search, fit: MemoryFit) -> Iterator[str]:
+    """Recurrent state is allocated for every stream, used or not."""
+    limits, options = fit.limits, search.offer.options
+    if not limits.states or limits.most_sequences == 1 or not fit.fits:
+        return
+    kinds = {session.device.kind for session in fit.topology.sessions}
+    is_short = not (options.context or options.kv_tokens) and limits.context < min(
+        DEFAULT_CONTEXTS[0], search.model.trained_context
+    )
+    displaced = ["weights"] * bool(fit.topology.offloads or len(kinds) > 1) + ["the context"] * is_short
+    if displaced:
+        yield (
+            f"the state of {limits.most_sequences} streams takes room from {' and '.join(displaced)}, "
+            "so lower --streams if you need fewer"
+        )
 
 
 def _why_left_out(search: Search, unused: Sequence[str], chosen: Candidate) -> str:

@@ -5,7 +5,7 @@ matrices, as few leave as will do: the largest first, spread evenly over the lay
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
@@ -17,8 +17,10 @@ from rowsplit.ops.common.builder import Matrix
 from rowsplit.planning.candidates import Offer
 from rowsplit.planning.cost import CostModel, matrix_bytes
 from rowsplit.planning.hardware import HardwareProfile
+from rowsplit.planning.host_shares import Claim, Share
 from rowsplit.planning.host_traffic import HostTraffic
 from rowsplit.planning.memory_fit import MemoryFit
+from rowsplit.planning.offload_steps import DENSE_STEP_TOKENS, StepSearch
 from rowsplit.planning.sessions import SessionSpec
 from rowsplit.planning.topology import STEP_TOKENS, Topology
 from rowsplit_partition.graph import Node
@@ -27,10 +29,9 @@ from rowsplit_partition.plan import PlanRequest, Task
 Bundle = tuple[Node, ...]
 """Nodes that move together: a layer's experts, or matmuls that are fused."""
 
-_EXPERT_STEP_TOKENS, _DENSE_STEP_TOKENS, _LEAST_STEP_TOKENS = 8192, 2048, SMALL_STEP_ROWS
-"""A step must be long enough to hide the link, and experts cross it for far less arithmetic."""
+_EXPERT_STEP_TOKENS = 8192
+"""Experts cross the link for far less arithmetic than dense matrices, so only a longer step hides it."""
 _UNPINNED_BYTES_PER_SECOND = 1e10
-_MOST_TRIES = 12
 
 
 class Movable:
@@ -116,63 +117,45 @@ class Offloader:
         pinned, expert_bytes = all(map(self._pins, group)), self._expert_bytes
         if pinned:
             lacking_bytes = max(lacking_bytes - sum(map(size_of, self._movable.embeddings)), 0.0)
-        part = 1.0 if pinned or self.is_forced else min(lacking_bytes / (expert_bytes or 1), 1.0)
+        leaving_bytes = ram_bytes(groups) if pinned else lacking_bytes
+        part = 1.0 if self.is_forced else min(leaving_bytes / (expert_bytes or 1), 1.0)
         dense_bytes = max(lacking_bytes - expert_bytes, 0.0)
         matmuls = bisect_left(self._dense_edges, dense_bytes)
-        pool_bytes = max(expert_bytes - lacking_bytes, 0.0) * pinned
+        pool_bytes = max(part * expert_bytes - lacking_bytes, 0.0) * pinned
         traffic = HostTraffic(summed(speeds), pinned, pool_bytes, dense_bytes, matmuls)
         layers = round(part * len(self._experts))
         return with_experts(
             traffic, self._experts[:layers], part * expert_bytes, self._offer.options.expert_cache_bytes
         )
 
-    def place(self, topology: Topology, context: int, fit_of: Callable[[Topology], MemoryFit]) -> MemoryFit:
-        """Sizes a first placement, and corrects it by what is short, until it fits or nothing can change."""
+    def place(
+        self, topology: Topology, context: int, fit_of: Callable[[Topology], MemoryFit], *, nearest: bool
+    ) -> MemoryFit:
+        """The longest step for which enough weights can leave; or else, if asked, the nearest."""
         sessions = topology.sessions
         bundles: dict[int, list[Bundle]] = {}
-        edges: dict[int, list[int]] = {}
-        counts: dict[int, int] = {}
+        claims: dict[int, Claim] = {}
         for rank in (rank for rank, session in enumerate(sessions) if can_offload(session)):
             order, first = self._order(self._pins(sessions[rank]))
             sizes = self._bundle_bytes(topology.request, rank)
             bundles[rank] = [bundle for bundle in order if sizes[bundle]]
-            edges[rank] = list(accumulate((sizes[bundle] for bundle in bundles[rank]), initial=0))
-            counts[rank] = sum(bool(sizes[bundle]) for bundle in order[:first])
-        least = dict(counts) if self.is_forced else dict.fromkeys(counts, 0)
-        most = {rank: len(own) for rank, own in bundles.items()}
+            wanted = sum(bool(sizes[bundle]) for bundle in order[:first])
+            claims[rank] = Claim([sizes[bundle] for bundle in bundles[rank]], wanted * self.is_forced, wanted)
+
+        def size(shares: Mapping[int, Share], step_tokens: int) -> MemoryFit:
+            offloads = {
+                rank: self._offload(sessions[rank], topology, [bundles[rank][at] for at in share])
+                for rank, share in shares.items()
+                if share
+            }
+            return fit_of(replace(topology, offloads=offloads, step_tokens=step_tokens))
+
         cached = bool(self._experts) and all(self._pins(sessions[rank]) for rank in bundles)
         whole_context = max(1 << (context - 1).bit_length(), STEP_TOKENS)
-        step = min(_EXPERT_STEP_TOKENS if cached else _DENSE_STEP_TOKENS, whole_context)
-        shortest = step if self._offer.options.step_tokens else _LEAST_STEP_TOKENS
-
-        for _ in range(_MOST_TRIES):
-            offloads = {
-                rank: self._offload(sessions[rank], topology, bundles[rank][:count])
-                for rank, count in counts.items()
-                if count
-            }
-            fit = fit_of(replace(topology, offloads=offloads, step_tokens=step))
-            before = step, dict(counts)
-            on_gpu, in_ram, too_large = _shortfalls(fit, context)
-            for rank in (rank for rank in counts if in_ram.get(rank, 0) > 0):
-                fitting = sum(edge <= edges[rank][counts[rank]] - in_ram[rank] for edge in edges[rank]) - 1
-                most[rank] = counts[rank] = max(fitting, least[rank])
-            if counts == before[1]:
-                wanted = {
-                    rank: sum(edge < edges[rank][count] + on_gpu[rank] for edge in edges[rank])
-                    if on_gpu[rank] > 0
-                    else count
-                    for rank, count in counts.items()
-                }
-                # Shorten the step before attention's matrices leave, as long as it hides the link.
-                enough = all(wanted[rank] <= most[rank] for rank in counts) and not too_large
-                if step > shortest and (not enough or (wanted != counts and step > _DENSE_STEP_TOKENS)):
-                    step //= 2
-                else:
-                    counts = {rank: min(wanted[rank], most[rank]) for rank in counts}
-            if (step, counts) == before:
-                break
-        return fit
+        longest = min(_EXPERT_STEP_TOKENS if cached else DENSE_STEP_TOKENS, whole_context)
+        shortest = longest if self._offer.options.step_tokens else SMALL_STEP_ROWS
+        hosts = {rank: host_of(sessions[rank].name) for rank in claims}
+        return StepSearch(claims, hosts, context, size).longest_fit(longest, shortest, nearest=nearest)
 
     def _bundle_bytes(self, request: PlanRequest, rank: int) -> dict[Bundle, int]:
         """What `rank` holds of each bundle that may leave."""
@@ -253,6 +236,11 @@ def can_offload(session: SessionSpec) -> bool:
     )
 
 
+def ram_bytes(groups: Sequence[Sequence[SessionSpec]]) -> int:
+    """Of all their hosts."""
+    return sum({host_of(s.name): s.device.host_bytes for group in groups for s in group}.values())
+
+
 def _held_bytes(tasks: Sequence[Task], rank: int) -> int:
     sizes = [matrix_bytes(task, rank) for task in tasks]
     # The nodes of an embedding's bundle all read one table.
@@ -285,23 +273,6 @@ def with_experts(
         used=used,
         cache_bytes=limit,
     )
-
-
-def _shortfalls(fit: MemoryFit, context: int) -> tuple[dict[int, float], dict[int, float], bool]:
-    """Each rank's part of what its GPU and its host lack; and whether a pool is too large a buffer."""
-    limits, sessions = fit.limits_at(context), fit.topology.sessions
-    sizes, ranks = fit.sizes(limits), {session.name: rank for rank, session in enumerate(sessions)}
-    on_gpu, in_ram = dict.fromkeys(ranks.values(), 0.0), dict[int, float]()
-    for use in (use for use in fit.least_uses(limits) if use.short_bytes > 0):
-        drawing = [ranks[name] for name in use.budget.hosted or use.budget.sessions]
-        weights = {rank: sizes[rank].weight_bytes + sizes[rank].host_bytes + 1 for rank in drawing}
-        found = in_ram if use.budget.hosted else on_gpu
-        for rank, own in weights.items():
-            found[rank] = max(found.get(rank, 0.0), use.short_bytes * own / sum(weights.values()))
-    too_large = any(
-        own.least_pool_bytes > s.device.max_allocation_bytes for s, own in zip(sessions, sizes, strict=True)
-    )
-    return on_gpu, in_ram, too_large
 
 
 def _scattered(layer: int) -> str:

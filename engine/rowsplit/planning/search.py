@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from heapq import heapify, heappop, heappush
 from itertools import islice
+from math import ceil, inf
 
-from rowsplit.device_spec import host_of
 from rowsplit.models.registry import Model
 from rowsplit.planning.buffer_sizes import BufferSizes
 from rowsplit.planning.candidates import Candidate, Offer, names
@@ -19,7 +19,7 @@ from rowsplit.planning.cpu_fallback import with_cpu_fallback
 from rowsplit.planning.hardware import HardwareProfile
 from rowsplit.planning.memory_budget import fill, fill_in_order, memory_budgets
 from rowsplit.planning.memory_fit import LEAST_CONTEXT, MemoryFit, needed_context
-from rowsplit.planning.offload import Offloader, can_offload
+from rowsplit.planning.offload import Offloader, can_offload, ram_bytes
 from rowsplit.planning.pipelining import evened
 from rowsplit.planning.prediction import Predictor
 from rowsplit.planning.sessions import SessionSpec, choose_transport
@@ -29,6 +29,7 @@ from rowsplit_partition.plan import PlanRequest
 
 _MOST_CANDIDATES_SIZED = 12
 _MOST_CORRECTIONS = 6
+_RATIO_STEPS = 256
 _TIGHT = 1.1
 """GPUs that seem to hold less than this much of the model may prove too small, so offloading stands by."""
 
@@ -55,6 +56,8 @@ class Search:
         self.model, self.offer, self.profile, self._costs = model, offer, profile, costs
         self._options, self._context = offer.options, needed_context(model, offer.options)
         self.offloader = Offloader(offer, profile, costs)
+        self._too_long: dict[Candidate, int] = {}
+        """The shortest context that each candidate has been found not to hold."""
 
     def at(self, context: int, *, fixed: bool = False) -> "Search":
         """The same search for another context. If it is `fixed`, as by the user, no other one will do."""
@@ -63,7 +66,7 @@ class Search:
         if fixed:
             other._options = replace(self._options, context=context, kv_tokens=None)
         if not self._options.kv_tokens:
-            other._alone = self._alone
+            other._alone, other._too_long = self._alone, self._too_long
         return other
 
     def links_to_measure(self) -> list[tuple[SessionSpec, ...]]:
@@ -92,14 +95,16 @@ class Search:
 
     def _best_that_fits(self, first_fit: bool) -> Choice | None:
         is_auto, link = self.offer.is_auto, self.profile.link
-        ordered = self.ranked(self.feasible, link) if is_auto else self.feasible
-        best, best_seconds = None, float("inf")
+        hopeful = [each for each in self.feasible if self._context < self._too_long.get(each, inf)]
+        ordered = self.ranked(hopeful, link) if is_auto else hopeful
+        best, best_seconds = None, inf
         for candidate in islice(ordered, _MOST_CANDIDATES_SIZED):
             if best and candidate.handicap * self.pace(candidate, link).request_seconds >= best_seconds:
                 break
-            choice = self._settle(candidate, self._context)
+            choice = self._settle(candidate, self._context, nearest=False)
             limits = choice.fit.limits_at(self._context)
             if not choice.fit.fits_with(limits):
+                self._too_long[candidate] = self._context
                 continue
             # Host-resident weights cross the link in every step, and the rank is for a prompt in one step.
             is_cramped = is_auto and candidate.offloaded and limits.step_tokens < PROMPT_TOKENS
@@ -163,9 +168,9 @@ class Search:
         capacity = sum(self.capacities[session.name] for session in candidate.sessions)
         if not candidate.offloaded:
             return capacity >= 1
-        ram_bytes = sum({host_of(s.name): s.device.host_bytes for s in candidate.sessions}.values())
+        most_bytes = min(self.offloader.most_bytes, ram_bytes(candidate.groups))
         wanted = capacity < _TIGHT or self.offloader.is_forced
-        return wanted and self._lacking_bytes(candidate) <= min(self.offloader.most_bytes, ram_bytes)
+        return wanted and self._lacking_bytes(candidate) <= most_bytes
 
     def ranked(self, candidates: Sequence[Candidate], link: _Links) -> Iterator[Candidate]:
         """Best first. A candidate is planned only once its lower bound is the best that is left."""
@@ -217,7 +222,7 @@ class Search:
 
     def _capacities(self, context: int) -> Capacities:
         whole, sessions = self._whole(context), {session.name: session for session in self.offer.sessions}
-        found = dict.fromkeys(sessions, float("inf"))
+        found = dict.fromkeys(sessions, inf)
         for budget in memory_budgets({n: s.device for n, s in sessions.items()}, self.offer.given.caps):
             own = [sessions[name] for name in budget.sessions]
             reserves = {session.worker: self.profile.of(session).reserve_bytes for session in own}
@@ -254,6 +259,9 @@ class Search:
         if self.offer.is_settled:
             return self.offer.given
         ratio = self._ratio(candidate, capacities)
+        if candidate.offloaded and not self._options.shares:
+            # Host memory makes up for a rough ratio, and then one plan serves the search for every context.
+            ratio = {name: ceil(share * _RATIO_STEPS) / _RATIO_STEPS for name, share in ratio.items()}
         sessions = tuple(session for session in self.offer.sessions if session.name in ratio)
         ranks = {session.name: rank for rank, session in enumerate(sessions)}
         groups = tuple(tuple(ranks[session.name] for session in group) for group in candidate.groups)
@@ -270,7 +278,7 @@ class Search:
             return topology
         return evened(topology, self.model.graph, capacities or self.capacities)
 
-    def _settle(self, candidate: Candidate, context: int) -> Choice:
+    def _settle(self, candidate: Candidate, context: int, *, nearest: bool = True) -> Choice:
         """Size it, and shrink the share of each session that is overfull, until it fits or cannot."""
         if candidate.offloaded:
             notes: tuple[str, ...] = ()
@@ -280,8 +288,8 @@ class Search:
                 fit, notes = self._fit(topology, context)
                 return fit
 
-            fit = self.offloader.place(self._topology(candidate, self._capacities(context)), context, fit_of)
-            return Choice(fit, notes, candidate)
+            topology = self._topology(candidate, self._capacities(context))
+            return Choice(self.offloader.place(topology, context, fit_of, nearest=nearest), notes, candidate)
         capacities, whole, tried = self._capacities(context), self._whole(context), []
         # A smaller correction would seldom move a cut.
         least = 0.4 / (self.model.graph.layers + 2) if len(candidate.groups) > 1 else 0.004

@@ -19,6 +19,7 @@ class Sizers:
     def __init__(self, plan_of: Callable[[PlanRequest], Plan], structure: Mapping[Node, int]) -> None:
         self._plan_of, self._kinds = plan_of, UnitKinds(structure)
         self._fusers: dict[PlanRequest, CachedFuser] = {}
+        self._lowerings: dict[Hashable, Lowering] = {}
         self._sizers: dict[Hashable, list[Sizer]] = {}
 
     def fuser(self, request: PlanRequest) -> CachedFuser:
@@ -30,11 +31,16 @@ class Sizers:
         """One for each rank. They serve every context."""
         request, transport, offloads = topology.request, topology.transport, topology.offloads
         devices = tuple(session.device for session in topology.sessions)
-        key = request, devices, transport, tuple(offloads.items()), without_context(limits)
+        pinning = tuple((rank, offload.pinned) for rank, offload in offloads.items())
+        frame = request, devices, transport, pinning, without_context(limits)
+        key = frame, tuple(offloads.values())
         if key not in self._sizers:
-            lowering = Lowering(
-                self._plan_of(request), devices, limits, transport, offloads, self.fuser(request)
-            )
+            if frame in self._lowerings:
+                lowering = self._lowerings[frame].with_offloads(offloads)
+            else:
+                lowering = self._lowerings[frame] = Lowering(
+                    self._plan_of(request), devices, limits, transport, offloads, self.fuser(request)
+                )
             self._sizers[key] = [
                 Sizer(lowering, rank, limits, self._kinds, _manner_of_offload(topology, rank))
                 for rank in range(len(devices))
