@@ -155,7 +155,7 @@ def test_a_list_of_cards_is_a_rig(text):
     sizes = [
         (device.name, device.memory_bytes // GIB, device.host_bytes // GIB) for device in described.devices
     ]
-    assert sizes == [("gpu0", 24, 128), ("gpu1", 24, 128), ("cpu0", 128, 128)]
+    assert sizes == [("gpu0", 24, 126), ("gpu1", 24, 126), ("cpu0", 126, 126)], "the system keeps 2G"
     profile = described.profile.devices["gpu1"]
     assert profile.source == "estimate" and profile.host_link_bytes_per_second == pytest.approx(12.4e9)
 
@@ -163,7 +163,7 @@ def test_a_list_of_cards_is_a_rig(text):
 def test_every_card_is_a_rig_and_a_box_has_one_memory():
     rigs = {name: read_rig(name).devices for name in known_cards()}
     assert [name for name, (gpu, _) in rigs.items() if gpu.unified_memory] == ["gb10", "spark", "strixhalo"]
-    assert [device.memory_bytes // GIB for device in read_rig("Strix-Halo,96G").devices] == [96, 96]
+    assert [device.memory_bytes // GIB for device in read_rig("Strix-Halo,96G").devices] == [94, 94]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,8 @@ from rowsplit.cli.plan import dry_run, report_lines
 from rowsplit.device import Survey
 from rowsplit.errors import PinningError
 from rowsplit.gguf.header import read_header
-from rowsplit.lower.offload.spec import HostSpeeds
+from rowsplit.lower.offload.pool import lay_out_pool
+from rowsplit.lower.offload.spec import HostSpeeds, Offload
 from rowsplit.models.registry import build_model
 from rowsplit.options import Options
 from rowsplit.planning.buffer_sizes import BufferSizes
@@ -103,7 +104,7 @@ def test_links_and_caches_add_up(mixture):
 
 
 def test_experts_that_ram_cannot_hold_stay_on_the_gpu_with_no_host_copy(mixture):
-    choice = chosen(mixture, "4090,ram=5G", memory="gpu0=5G")
+    choice = chosen(mixture, "4090,ram=5.72G", memory="gpu0=5G")
     assert choice.fit.fits and len(layers_of(choice, "experts")) == 16
     assert "RAM" in chosen(mixture, "4090,ram=2G", memory="gpu0=3G", devices="gpu0").fit.refusal()
 
@@ -182,3 +183,12 @@ def test_memory_that_cannot_be_pinned_gives_a_slower_plan_that_says_why(path, mo
     monkeypatch.setattr(model_runner, "_load", load)
     plan = model_runner.open_runner(read_header(path), Options(memory="gpu0=4G", context=4096)).execution_plan
     assert plan.topology.offloads and "slower: 6.4 GiB of host memory cannot be pinned" in plan.notes[0]
+
+
+def test_copies_of_dense_matrices_take_nothing_from_a_cache_of_a_fixed_size():
+    def layout(cache_bytes):
+        offload = Offload(frozenset(), HostSpeeds(1, 1, 1), pool_bytes=8 << 10, cache_bytes=cache_bytes)
+        pool = lay_out_pool(offload, {}, [{name: 2 << 10} for name in "abc"], [1 << 10], experts=16)
+        return len(pool.copies), pool.slots
+
+    assert [layout(None), layout(5 << 10), layout(0)] == [(3, 2), (1, 5), (3, 0)]

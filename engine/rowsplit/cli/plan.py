@@ -17,6 +17,7 @@ from rowsplit.models.draft import build_with_draft
 from rowsplit.models.registry import Model
 from rowsplit.options import Options
 from rowsplit.planning.candidates import Offer
+from rowsplit.planning.context import drops_head
 from rowsplit.planning.cost import PREFILL_TOKENS, CostModel
 from rowsplit.planning.cpu_fallback import layers_text
 from rowsplit.planning.explain import explained
@@ -98,9 +99,13 @@ def dry_run(
 
         described = read_rig(rig)
         offer = Offer(options, Survey(described.devices, (f"The rig {rig} stands for this machine.",)))
-        search = Search(model, offer, described.profile, CostModel(model.graph))
+        search = Search(model, offer, described.profile_for(options.transport), CostModel(model.graph))
         choice = explained(search)
-    if model.fallback is not None and not choice.fit.fits:
+        if options.driver != "auto":
+            choice = replace(
+                choice, notes=(*choice.notes, "--driver changes nothing, as a rig names its own")
+            )
+    if model.fallback and drops_head(search, choice):
         return dry_run(model.fallback, options, rig, measuring=measuring, depth=depth, tensors=tensors)
     if depth >= choice.fit.limits.context:
         options = replace(options, context=min(depth + PREFILL_TOKENS, most))

@@ -125,6 +125,9 @@ class Offer:
                 groups: dict[Hashable, list[SessionSpec]] = {}
                 for session in (session for session in self.sessions if session.device.name in subset):
                     groups.setdefault(grouping(session), []).append(session)
+                is_mixed = any(len({s.device.kind for s in group}) > 1 for group in groups.values())
+                if is_mixed and free and self.options.deterministic and len(groupings) > 1:
+                    continue
                 # A CPU goes first: the embedding table is large and hardly read, and the head is read whole.
                 ordered = sorted(groups.values(), key=lambda group: free and group[0].device.kind != "cpu")
                 for mode in Mode if max(map(len, ordered)) > 1 else [Mode.ROW]:

@@ -16,6 +16,8 @@ from rowsplit.options import size_bytes
 
 _MOST_CARDS = 16
 _USUAL_RAM_BYTES = 64 << 30
+_SYSTEM_BYTES = 2 << 30
+"""Of the RAM, for the operating system and a desktop."""
 _LANE_GB_S = {3: 0.78, 4: 1.55, 5: 3.1}
 """What a copy from pinned memory reaches on one lane of each generation of PCIe."""
 _CUDA_REACH, _OPENCL_REACH = (0.9, 0.5), (0.6, 0.25)
@@ -63,11 +65,12 @@ def rig_tables(text: str, examples: Sequence[str]) -> dict[str, Any]:
     """`examples` are named in a refusal."""
     cards, ram_bytes, link = _parsed(text, examples)
     generation, lanes = (int(link[4]), int(link[6:] or 16)) if link.startswith("pcie") else (5, 16)
+    ram_bytes = ram_bytes or (_USUAL_RAM_BYTES if cards[0].pcie else cards[0].memory_bytes)
+    ram_bytes -= min(_SYSTEM_BYTES, ram_bytes // 8)
     devices: list[dict[str, Any]] = []
     for number, card in enumerate(cards):
         of_bandwidth, of_flops = _CUDA_REACH if card.sm >= 75 else _OPENCL_REACH
         if not card.pcie:
-            ram_bytes = ram_bytes or card.memory_bytes
             card = replace(card, memory_bytes=ram_bytes)
         host_link = (
             _LANE_GB_S[min(generation, card.pcie)] * min(lanes, card.lanes) if card.pcie else card.gb_s / 2
@@ -90,13 +93,16 @@ def rig_tables(text: str, examples: Sequence[str]) -> dict[str, Any]:
     names = [device["name"] for device in devices]
     slowest = min(device["host_link_gb_s"] for device in devices)
     # Without NVLink, count on no peer access: a byte goes up one card's link and down another's.
-    latency_us, rate = (
-        (5, 0.7 * min(card.nvlink_gb_s for card in cards)) if link == "nvlink" else (14, slowest / 2)
-    )
-    links = [{"between": names, "latency_us": latency_us, "bandwidth_gb_s": rate}] * (len(names) > 1)
+    links = [{"between": names, "latency_us": 14, "bandwidth_gb_s": slowest / 2}] * (len(names) > 1)
+    if link == "nvlink":
+        # Only data-centre cards are joined by a switch. A bridge joins two.
+        size = len(names) if all(card.sm in (80, 90) for card in cards) else 2
+        rate = 0.7 * min(card.nvlink_gb_s for card in cards)
+        joined = [names[at : at + size] for at in range(0, len(names) - 1, size)]
+        links[:0] = [{"between": each, "latency_us": 5, "bandwidth_gb_s": rate} for each in joined]
     links.append({"between": [*names, "cpu0"], "latency_us": 60, "bandwidth_gb_s": slowest / 2})
     return {
-        "device": [*devices, {**_DESKTOP_CPU, "memory": f"{ram_bytes or _USUAL_RAM_BYTES}B"}],
+        "device": [*devices, {**_DESKTOP_CPU, "memory": f"{ram_bytes}B"}],
         "link": links,
     }
 

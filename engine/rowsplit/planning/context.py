@@ -16,6 +16,13 @@ _NEAR = 1.1
 """The search for the longest context ends within this factor of one that does not fit."""
 
 
+def drops_head(search: Search, choice: Choice) -> bool:
+    """Whether to plan again without a prediction head that nobody asked for, as it leaves too little room."""
+    model, fit = search.model, choice.fit
+    is_short = fit.limits.context < needed_context(model, search.offer.options)
+    return model.fallback is not None and (is_short or not fit.fits)
+
+
 def with_default_context(search: Search) -> tuple[Search, Choice]:
     """The choice for the longest default context that is worth its cost, and the search that made it."""
     choice, options = search.choose(), search.offer.options

@@ -7,6 +7,7 @@ from itertools import islice
 from rowsplit.options import counted
 from rowsplit.planning.candidates import Candidate, names
 from rowsplit.planning.context import with_default_context
+from rowsplit.planning.cost import Pace
 from rowsplit.planning.memory_budget import size_text
 from rowsplit.planning.memory_fit import DEFAULT_CONTEXTS, MemoryFit
 from rowsplit.planning.offload import can_offload
@@ -60,8 +61,8 @@ def _host_resident(search: Search, fit: MemoryFit) -> Iterator[str]:
             yield f"{flag} keeps no experts in host memory, as those layers have none"
         else:
             yield f"{flag} changes nothing, as no GPU has memory of its own"
-    pinned = all(offload.pinned for offload in offloads.values())
-    if options.expert_cache_bytes and not (layers and pinned):
+    unpinned = [sessions[rank].name for rank, offload in offloads.items() if not offload.pinned]
+    if options.expert_cache_bytes and (not layers or len(unpinned) == len(offloads)):
         yield "--expert-cache changes nothing, as no experts are in pinned host memory"
     if not offloads:
         return
@@ -72,9 +73,18 @@ def _host_resident(search: Search, fit: MemoryFit) -> Iterator[str]:
     size = size_text(sum(own.host_bytes for own in fit.sizes(fit.limits)))
     gpus = ", ".join(sessions[rank].name for rank in offloads)
     why = "as asked" if search.offloader.is_forced else f"for lack of room on {gpus}"
-    yield f"{size} of weights stay in {'pinned ' * pinned}host memory, {why}: {', '.join(kinds)}"
-    if not pinned and search.offer.pinning:
-        yield f"kernels on {gpus} cannot read host memory, so nothing is cached, which is slower"
+    yield f"{size} of weights stay in {'pinned ' * (not unpinned)}host memory, {why}: {', '.join(kinds)}"
+    if unpinned and search.offer.pinning:
+        those = ", ".join(unpinned)
+        yield f"kernels on {those} cannot read host memory, so nothing is cached there, which is slower"
+    if any(
+        not offload.pinned and offload.cpu is None and any(node.op == "experts" for node in offload.nodes)
+        for offload in offloads.values()
+    ):
+        yield (
+            "with no cache and no CPU to help, every token fetches all experts, which is very slow; "
+            "a CPU helps if --devices allows it and --deterministic is left out"
+        )
     if helpers := dict.fromkeys(offload.cpu.name for offload in offloads.values() if offload.cpu):
         yield (
             f"{', '.join(helpers)} takes part of the arithmetic on them, so the last bits can vary; "
@@ -106,10 +116,14 @@ def _why_left_out(search: Search, unused: Sequence[str], chosen: Candidate) -> s
     # Compare with candidates that add an unused device. One that swaps a card for its twin explains nothing.
     others = [c for c in search.feasible if len({s.device.name in unused for s in c.sessions}) == 2]
     best = islice(search.ranked(others, link), len(Mode) + 1)
-    rival = min(best, key=lambda candidate: search.pace(candidate, link).request_seconds, default=None)
+
+    def pace(candidate: Candidate) -> Pace:
+        return search.sized_paces.get(candidate) or search.pace(candidate, link)
+
+    rival = min(best, key=lambda candidate: pace(candidate).request_seconds, default=None)
     if rival is None:
         return f"{lead}: no split with {'it' if len(unused) == 1 else 'them'} is faster and fits"
-    without, together = (search.pace(each, link) for each in (chosen, rival))
+    without, together = pace(chosen), pace(rival)
     rates = f"{1 / without.decode:,.1f} tokens/s without, and {1 / together.decode:,.1f} with"
     why = f"{lead}: decode is predicted at {rates}"
     if together.request_seconds >= without.request_seconds:

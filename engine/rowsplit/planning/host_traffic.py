@@ -1,7 +1,7 @@
 """What host-resident weights add to a step: the bytes that a GPU lacks, over its link and the CPU."""
 
 from dataclasses import dataclass
-from math import comb
+from math import comb, isfinite
 
 from rowsplit.lower.offload.spec import SMALL_STEP_ROWS, HostSpeeds
 from rowsplit.planning.routing import Routing
@@ -36,8 +36,14 @@ class HostTraffic:
 
     @property
     def cached_bytes(self) -> float:
-        """Of experts. Dense matrices come first in the pool."""
-        return max(min(self.pool_bytes - self.dense_bytes, self.cache_bytes, self.expert_bytes), 0.0)
+        """Of experts."""
+        return min(self.pool_bytes - self._copied_bytes, self.cache_bytes, self.expert_bytes)
+
+    @property
+    def _copied_bytes(self) -> float:
+        """Of dense matrices. They come first in the pool, but for a cache whose size the user has fixed."""
+        fixed = min(self.cache_bytes, self.expert_bytes) if isfinite(self.cache_bytes) else 0.0
+        return min(self.dense_bytes, max(self.pool_bytes - fixed, 0.0))
 
     @property
     def routing(self) -> Routing:
@@ -54,7 +60,7 @@ class HostTraffic:
 
     def decode_seconds(self, hit_rate: float) -> float:
         link, cpu = self.speeds.link_bytes_per_second, self.speeds.cpu_bytes_per_second
-        overhead, missed = _MATMUL_SECONDS[self.pinned], max(self.dense_bytes - self.pool_bytes, 0.0)
+        overhead, missed = _MATMUL_SECONDS[self.pinned], self.dense_bytes - self._copied_bytes
         # Unless memory is pinned, the CPU and the link take turns.
         seconds = missed / (link + cpu if self.pinned else max(link, cpu))
         seconds += overhead * self.dense_matmuls * missed / (self.dense_bytes or 1)
@@ -73,10 +79,9 @@ class HostTraffic:
 
     def stream_seconds(self, tokens: int, borrowed_bytes: float) -> float:
         """The host's time in a step of a prompt, which takes `borrowed_bytes` of the pool for its scratch."""
-        kept = max(self.pool_bytes - borrowed_bytes, 0.0)
+        kept = min(max(self.pool_bytes - borrowed_bytes, 0.0), self._copied_bytes)
         # Copies that the step overwrites cross twice: for their use, and to be put back.
-        overwritten = min(self.dense_bytes, self.pool_bytes) - min(self.dense_bytes, kept)
-        dense = max(self.dense_bytes - kept, 0.0) + overwritten
+        dense = self.dense_bytes - kept + self._copied_bytes - kept
         experts = self.streamed_expert_bytes(tokens, borrowed_bytes)
         rows_per_expert = max(tokens * self.used / self.experts, 1)
         return dense / self._rate(tokens, tokens) + experts / self._rate(tokens, rows_per_expert)
@@ -93,7 +98,7 @@ class HostTraffic:
         """Those that such a step needs and does not find in what is left of the cache."""
         if not self.pinned or not self.expert_bytes:
             return self.expert_bytes
-        cached = min(self.cached_bytes, max(self.pool_bytes - borrowed_bytes - self.dense_bytes, 0.0))
+        cached = min(self.cached_bytes, max(self.pool_bytes - borrowed_bytes - self._copied_bytes, 0.0))
         return (self.expert_bytes - cached) * self.routing.needed(cached / self.expert_bytes, tokens)
 
 

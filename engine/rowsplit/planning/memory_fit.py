@@ -258,7 +258,8 @@ class MemoryFit:
     def _remedy(self, largest_context: int) -> str:
         if largest_context:
             flags = "--kv-tokens and --context" if self.options.kv_tokens else "--context"
-            return f"{flags} {largest_context} would fit"
+            has_state = self.limits.states and self.limits.most_sequences > 1
+            return f"{flags} {largest_context} would fit" + ", or more with lower --streams" * bool(has_state)
         limits = self.limits
         sizes = dict(
             zip((session.name for session in self.topology.sessions), self.sizes(limits), strict=True)

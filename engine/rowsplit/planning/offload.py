@@ -12,6 +12,7 @@ from itertools import accumulate
 
 from rowsplit.device import Device
 from rowsplit.device_spec import host_of
+from rowsplit.errors import InputError
 from rowsplit.lower.offload.spec import SMALL_STEP_ROWS, HostSpeeds, Offload
 from rowsplit.ops.common.builder import Matrix
 from rowsplit.planning.candidates import Offer
@@ -19,6 +20,7 @@ from rowsplit.planning.cost import CostModel, matrix_bytes
 from rowsplit.planning.hardware import HardwareProfile
 from rowsplit.planning.host_shares import Claim, Share
 from rowsplit.planning.host_traffic import HostTraffic
+from rowsplit.planning.memory_budget import size_text
 from rowsplit.planning.memory_fit import MemoryFit
 from rowsplit.planning.offload_steps import DENSE_STEP_TOKENS, StepSearch
 from rowsplit.planning.sessions import SessionSpec
@@ -132,6 +134,7 @@ class Offloader:
         self, topology: Topology, context: int, fit_of: Callable[[Topology], MemoryFit], *, nearest: bool
     ) -> MemoryFit:
         """The longest step for which enough weights can leave; or else, if asked, the nearest."""
+        self._check_cache()
         sessions = topology.sessions
         bundles: dict[int, list[Bundle]] = {}
         claims: dict[int, Claim] = {}
@@ -156,6 +159,15 @@ class Offloader:
         shortest = longest if self._offer.options.step_tokens else SMALL_STEP_ROWS
         hosts = {rank: host_of(sessions[rank].name) for rank in claims}
         return StepSearch(claims, hosts, context, size).longest_fit(longest, shortest, nearest=nearest)
+
+    def _check_cache(self) -> None:
+        if self._experts and (cache_bytes := self._offer.options.expert_cache_bytes):
+            least = min(size_of(bundle) // bundle[0].held[0].axes[0].size for bundle in self._experts)
+            if cache_bytes < least:
+                raise InputError(
+                    f"--expert-cache is {size_text(cache_bytes)}, and one expert takes {size_text(least)}; "
+                    "give a size like 4G, or 0 for none."
+                )
 
     def _bundle_bytes(self, request: PlanRequest, rank: int) -> dict[Bundle, int]:
         """What `rank` holds of each bundle that may leave."""

@@ -20,7 +20,7 @@ from rowsplit.device_spec import host_of, kind_of, parse_spec
 from rowsplit.errors import InputError
 from rowsplit.options import size_bytes
 from rowsplit.planning.cards import rig_tables
-from rowsplit.planning.hardware import DeviceProfile, HardwareProfile, typical_profile
+from rowsplit.planning.hardware import DeviceProfile, HardwareProfile, typical_link, typical_profile
 from rowsplit.text_file import toml_text
 from rowsplit_partition.cost import DeviceSpeed, Link
 
@@ -34,6 +34,22 @@ class Rig:
 
     devices: tuple[Device, ...]
     profile: HardwareProfile
+
+    def profile_for(self, transport: str) -> HardwareProfile:
+        """Its own links are the best it has. Through the host, a byte goes up one link and down another."""
+        if transport not in ("host", "staged"):
+            return self.profile
+        links = []
+        for ends, link in self.profile.links:
+            gpus = [device for device in self.devices if device.name in ends and device.kind == "gpu"]
+            if len(gpus) > 1:
+                rate = min(self.profile.devices[gpu.name].host_link_bytes_per_second for gpu in gpus) / 2
+                usual = typical_link(gpus[:2], "arena" if transport == "host" else transport)
+                link = Link(
+                    max(link.latency_seconds, usual.latency_seconds), min(link.bytes_per_second, rate)
+                )
+            links.append((ends, link))
+        return replace(self.profile, links=tuple(links))
 
 
 def _unquoted(value: Any) -> Any:

@@ -1,7 +1,8 @@
 """Chooses among the candidates, and finds a ratio with which the model fits.
 
 Candidates are ranked by the predicted time of one request, prompt and reply together. The first whose
-real buffers fit is taken, unless it fits only with steps shorter than its rank assumed.
+real buffers fit is taken, unless they make it slower than its rank assumed: by shorter steps, a smaller
+cache, or more layers on a CPU.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +12,7 @@ from heapq import heapify, heappop, heappush
 from itertools import islice
 from math import ceil, inf
 
+from rowsplit.errors import InputError
 from rowsplit.models.registry import Model
 from rowsplit.planning.buffer_sizes import BufferSizes
 from rowsplit.planning.candidates import Candidate, Offer, names
@@ -30,6 +32,7 @@ from rowsplit_partition.plan import PlanRequest
 _MOST_CANDIDATES_SIZED = 12
 _MOST_CORRECTIONS = 6
 _RATIO_STEPS = 256
+_AS_ESTIMATED = 1.03
 _TIGHT = 1.1
 """GPUs that seem to hold less than this much of the model may prove too small, so offloading stands by."""
 
@@ -56,6 +59,8 @@ class Search:
         self.model, self.offer, self.profile, self._costs = model, offer, profile, costs
         self._options, self._context = offer.options, needed_context(model, offer.options)
         self.offloader = Offloader(offer, profile, costs)
+        self.sized_paces: dict[Candidate, Pace] = {}
+        """Of the candidates that were found to fit. These are truer than `pace`."""
         self._too_long: dict[Candidate, int] = {}
         """The shortest context that each candidate has been found not to hold."""
 
@@ -102,17 +107,16 @@ class Search:
             if best and candidate.handicap * self.pace(candidate, link).request_seconds >= best_seconds:
                 break
             choice = self._settle(candidate, self._context, nearest=False)
-            limits = choice.fit.limits_at(self._context)
-            if not choice.fit.fits_with(limits):
+            if not choice.fit.fits_with(choice.fit.limits_at(self._context)):
                 self._too_long[candidate] = self._context
                 continue
-            # Host-resident weights cross the link in every step, and the rank is for a prompt in one step.
-            is_cramped = is_auto and candidate.offloaded and limits.step_tokens < PROMPT_TOKENS
-            if first_fit or not (best or is_cramped):
+            if first_fit or not is_auto:
                 return choice
-            if (seconds := candidate.handicap * Predictor(choice.fit).pace().request_seconds) < best_seconds:
+            estimate = self.pace(candidate, link).request_seconds
+            pace = self.sized_paces[candidate] = Predictor(choice.fit).pace()
+            if (seconds := candidate.handicap * pace.request_seconds) < best_seconds:
                 best, best_seconds = choice, seconds
-            if not is_cramped:
+            if pace.request_seconds <= _AS_ESTIMATED * estimate:
                 break
         return best
 
@@ -138,7 +142,16 @@ class Search:
 
     @cached_property
     def _resident(self) -> list[Candidate]:
-        return self.offer.candidates(self.profile)
+        found = self.offer.candidates(self.profile)
+        return [each for each in found if self._can_exchange(each)] or found
+
+    def _can_exchange(self, candidate: Candidate) -> bool:
+        """A transport that the user named rules out the devices that it cannot join."""
+        try:
+            choose_transport(candidate.sessions, self._options.transport)
+        except InputError:
+            return False
+        return True
 
     @cached_property
     def _offloaded(self) -> list[Candidate]:

@@ -77,10 +77,13 @@ def lay_out_pool(
             sizes, accumulate(map(aligned, sizes.values()), initial=kept_bytes[bucket]), strict=False
         )
 
-    # Every token reads a dense matrix, so those come first. Small steps are too frequent to overwrite them.
+    # Every token reads a dense matrix, so those come before any cache but one of a fixed size. Small steps
+    # are too frequent to overwrite them.
+    fixed_bytes = min(offload.cache_bytes or 0, experts * sum(slot_bytes))
+    limit = end - max(borrowed_bytes(borrowed, SMALL_STEP_ROWS), borrowed_bytes(borrowed, 1) + fixed_bytes)
     copies, at = {}, 0
     for matrices in dense:
-        if at + sum(map(aligned, matrices.values())) <= end - borrowed_bytes(borrowed, SMALL_STEP_ROWS):
+        if at + sum(map(aligned, matrices.values())) <= limit:
             for name, size in matrices.items():
                 copies[name], at = (at, at + size), at + aligned(size)
 
