@@ -162,3 +162,8 @@ def test_a_rig_says_that_it_takes_no_driver(plan):
     assert (
         "--driver changes nothing, as a rig names its own" in plan("phi-2", "3090", driver="opencl")["notes"]
     )
+
+
+def test_a_named_mode_prefers_layers_on_the_cpu_to_fetching_all_experts_for_each_token(plan):
+    report = plan("GLM-4.7-Flash", "b580", context=4096, split="row", deterministic=True)
+    assert report["fits"] and report["offload"] is None

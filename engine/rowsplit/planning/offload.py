@@ -131,9 +131,15 @@ class Offloader:
         )
 
     def place(
-        self, topology: Topology, context: int, fit_of: Callable[[Topology], MemoryFit], *, nearest: bool
+        self,
+        topology: Topology,
+        context: int,
+        fit_of: Callable[[Topology], MemoryFit],
+        seconds: Callable[[MemoryFit], float],
+        *,
+        nearest: bool,
     ) -> MemoryFit:
-        """The longest step for which enough weights can leave; or else, if asked, the nearest."""
+        """The best step for which enough weights can leave; or else, if asked, the one that comes nearest."""
         self._check_cache()
         sessions = topology.sessions
         bundles: dict[int, list[Bundle]] = {}
@@ -158,7 +164,7 @@ class Offloader:
         longest = min(_EXPERT_STEP_TOKENS if cached else DENSE_STEP_TOKENS, whole_context)
         shortest = longest if self._offer.options.step_tokens else SMALL_STEP_ROWS
         hosts = {rank: host_of(sessions[rank].name) for rank in claims}
-        return StepSearch(claims, hosts, context, size).longest_fit(longest, shortest, nearest=nearest)
+        return StepSearch(claims, hosts, context, size).best_fit(longest, shortest, seconds, nearest=nearest)
 
     def _check_cache(self) -> None:
         if self._experts and (cache_bytes := self._offer.options.expert_cache_bytes):

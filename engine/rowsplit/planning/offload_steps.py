@@ -1,11 +1,12 @@
-"""Finds the longest step whose scratch fits beside the weights that RAM cannot take from the GPUs.
+"""Finds the best step whose scratch fits beside the weights that RAM cannot take from the GPUs.
 
 Sizing a placement is slow, so each sizing is used to estimate what must leave, and the next one checks it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from math import inf
+from operator import itemgetter
 
 from rowsplit.planning.host_shares import Claim, Share, divide_ram
 from rowsplit.planning.memory_fit import MemoryFit
@@ -33,23 +34,37 @@ class StepSearch:
         self._ram_bytes = dict.fromkeys(hosts.values(), inf)
         """How much of the bundles each host holds, once a sizing has shown it."""
 
-    def longest_fit(self, longest: int, shortest: int, *, nearest: bool) -> MemoryFit:
-        """Steps halve from the one to the other. Only with `nearest` is a failure worth reporting."""
-        known: list[tuple[int, Needs]] = []
-        step = longest
-        while True:
-            is_last = step <= shortest
-            if is_last or len(known) < 2 or self._is_met(_extrapolated(known[-2], known[-1], step), step):
-                fit, needs = self._settle(step, nearest=nearest and is_last)
-                if is_last or self._fits(fit):
-                    return fit
-                known.append((step, needs))
-            step //= 2
+    def best_fit(
+        self, longest: int, shortest: int, seconds: Callable[[MemoryFit], float], *, nearest: bool
+    ) -> MemoryFit:
+        """Steps halve from the one to the other. Only with `nearest` is a failure worth reporting.
 
-    def _settle(self, step: int, *, nearest: bool) -> tuple[MemoryFit, Needs]:
+        The first that fits is best, unless dense matrices stand in for experts that RAM cannot hold. Every
+        token reads those, so then a shorter step may take fewer `seconds`.
+        """
+        known: list[tuple[int, Needs]] = []
+        fits: list[tuple[float, MemoryFit]] = []
+        for step in (longest >> times for times in range((longest // shortest).bit_length())):
+            if step > shortest and len(known) > 1 and not self._is_met(_extrapolated(known, step), step):
+                continue
+            fit, shares, needs = self._settle(step, nearest=nearest and step == shortest and not fits)
+            known.append((step, needs))
+            if not self._fits(fit):
+                continue
+            is_in_order = all(share == list(range(len(share))) for share in shares.values())
+            if is_in_order and not fits:
+                return fit
+            fits.append((seconds(fit), fit))
+            if is_in_order or fits[-1][0] > fits[0][0]:
+                break
+        return min(fits, key=itemgetter(0))[1] if fits else fit
+
+    def _settle(self, step: int, *, nearest: bool) -> tuple[MemoryFit, Shares, Needs]:
         """Corrects the shares until they fit, or cannot. The needs are those of the first sizing."""
         shares = self._shares(dict.fromkeys(self._claims, 0.0))
         fit = self._size(shares, step)
+        # RAM also holds buffers that shrink with the step.
+        self._ram_bytes = dict.fromkeys(self._ram_bytes, inf)
         first = needs = self._needs(fit, shares)
         for _ in range(_MOST_CORRECTIONS):
             if self._fits(fit) or not (nearest or self._is_met(needs, step)) or self._shares(needs) == shares:
@@ -58,7 +73,7 @@ class StepSearch:
             fit = self._size(shares, step)
             # Needs only grow, so that the corrections end.
             needs = {rank: max(need, needs[rank]) for rank, need in self._needs(fit, shares).items()}
-        return fit, first
+        return fit, shares, first
 
     def _fits(self, fit: MemoryFit) -> bool:
         """Whether memory suffices. No step or share can mend a fit's obstacles."""
@@ -107,7 +122,8 @@ class StepSearch:
         return needs
 
 
-def _extrapolated(longer: tuple[int, Needs], shorter: tuple[int, Needs], step: int) -> Needs:
+def _extrapolated(known: Sequence[tuple[int, Needs]], step: int) -> Needs:
     """Scratch is the largest of several sizes that each grow with the step, so this is not too high."""
+    longer, shorter = known[-2:]
     part = (step - shorter[0]) / (longer[0] - shorter[0])
     return {rank: need + part * (longer[1][rank] - need) for rank, need in shorter[1].items()}

@@ -110,13 +110,15 @@ class Search:
             if not choice.fit.fits_with(choice.fit.limits_at(self._context)):
                 self._too_long[candidate] = self._context
                 continue
-            if first_fit or not is_auto:
+            # A named mode takes the first that fits, unless each token would fetch all that left the GPU.
+            is_unaided = any(not (own.pinned or own.cpu) for own in choice.fit.topology.offloads.values())
+            if first_fit or not (is_auto or is_unaided or best):
                 return choice
             estimate = self.pace(candidate, link).request_seconds
             pace = self.sized_paces[candidate] = Predictor(choice.fit).pace()
             if (seconds := candidate.handicap * pace.request_seconds) < best_seconds:
                 best, best_seconds = choice, seconds
-            if pace.request_seconds <= _AS_ESTIMATED * estimate:
+            if is_auto and pace.request_seconds <= _AS_ESTIMATED * estimate:
                 break
         return best
 
@@ -302,7 +304,8 @@ class Search:
                 return fit
 
             topology = self._topology(candidate, self._capacities(context))
-            return Choice(self.offloader.place(topology, context, fit_of, nearest=nearest), notes, candidate)
+            fit = self.offloader.place(topology, context, fit_of, _request_seconds, nearest=nearest)
+            return Choice(fit, notes, candidate)
         capacities, whole, tried = self._capacities(context), self._whole(context), []
         # A smaller correction would seldom move a cut.
         least = 0.4 / (self.model.graph.layers + 2) if len(candidate.groups) > 1 else 0.004
@@ -327,3 +330,7 @@ class Search:
             return MemoryFit(self.model, self._options, topology, self._costs, self.profile, context)
 
         return with_cpu_fallback(fit, topology, self.offer)
+
+
+def _request_seconds(fit: MemoryFit) -> float:
+    return Predictor(fit).pace().request_seconds
