@@ -17,7 +17,7 @@ from rowsplit.models.draft import build_with_draft
 from rowsplit.models.registry import Model
 from rowsplit.options import Options
 from rowsplit.planning.candidates import Offer
-from rowsplit.planning.context import drops_head
+from rowsplit.planning.context import needed_fallback
 from rowsplit.planning.cost import PREFILL_TOKENS, CostModel
 from rowsplit.planning.cpu_fallback import layers_text
 from rowsplit.planning.explain import explained
@@ -105,8 +105,8 @@ def dry_run(
             choice = replace(
                 choice, notes=(*choice.notes, "--driver changes nothing, as a rig names its own")
             )
-    if model.fallback and drops_head(search, choice):
-        return dry_run(model.fallback, options, rig, measuring=measuring, depth=depth, tensors=tensors)
+    if fallback := needed_fallback(search, choice):
+        return dry_run(fallback, options, rig, measuring=measuring, depth=depth, tensors=tensors)
     if depth >= choice.fit.limits.context:
         options = replace(options, context=min(depth + PREFILL_TOKENS, most))
         return dry_run(model, options, rig, measuring=measuring, depth=depth, tensors=tensors)

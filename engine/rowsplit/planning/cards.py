@@ -12,6 +12,7 @@ from importlib.resources import files
 from typing import Any
 
 from rowsplit.errors import InputError
+from rowsplit.nvidia import DATA_CENTRE
 from rowsplit.options import size_bytes
 
 _MOST_CARDS = 16
@@ -96,7 +97,7 @@ def rig_tables(text: str, examples: Sequence[str]) -> dict[str, Any]:
     links = [{"between": names, "latency_us": 14, "bandwidth_gb_s": slowest / 2}] * (len(names) > 1)
     if link == "nvlink":
         # Only data-centre cards are joined by a switch. A bridge joins two.
-        size = len(names) if all(card.sm in (80, 90) for card in cards) else 2
+        size = len(names) if all(card.sm in DATA_CENTRE for card in cards) else 2
         rate = 0.7 * min(card.nvlink_gb_s for card in cards)
         joined = [names[at : at + size] for at in range(0, len(names) - 1, size)]
         links[:0] = [{"between": each, "latency_us": 5, "bandwidth_gb_s": rate} for each in joined]

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from math import isqrt
 
+from rowsplit.models.registry import Model
 from rowsplit.ops.common.step_metadata import PAGE_TOKENS
 from rowsplit.planning.cost import Pace
 from rowsplit.planning.memory_fit import DEFAULT_CONTEXTS, LEAST_CONTEXT, needed_context
@@ -16,11 +17,11 @@ _NEAR = 1.1
 """The search for the longest context ends within this factor of one that does not fit."""
 
 
-def drops_head(search: Search, choice: Choice) -> bool:
-    """Whether to plan again without a prediction head that nobody asked for, as it leaves too little room."""
+def needed_fallback(search: Search, choice: Choice) -> Model | None:
+    """The model without its prediction head, if nobody asked for that and it leaves too little room."""
     model, fit = search.model, choice.fit
     is_short = fit.limits.context < needed_context(model, search.offer.options)
-    return model.fallback is not None and (is_short or not fit.fits)
+    return model.fallback if is_short or not fit.fits else None
 
 
 def with_default_context(search: Search) -> tuple[Search, Choice]:
@@ -28,8 +29,9 @@ def with_default_context(search: Search) -> tuple[Search, Choice]:
     choice, options = search.choose(), search.offer.options
     if options.context or options.kv_tokens:
         return search, choice
-    if not choice.fit.fits_with(choice.fit.limits_at(needed_context(search.model, options))):
-        return _with_short_context(search, choice)
+    if not choice.fit.holds(needed_context(search.model, options)):
+        # A model with a fallback is planned again as that, so its short context is not worth a search.
+        return (search, choice) if search.model.fallback else _with_short_context(search, choice)
     contexts = dict.fromkeys(min(most, search.model.trained_context) for most in DEFAULT_CONTEXTS)
     longer = [context for context in contexts if context > choice.fit.limits.context]
     if not longer:
@@ -55,7 +57,7 @@ def with_default_context(search: Search) -> tuple[Search, Choice]:
 def _with_short_context(search: Search, choice: Choice) -> tuple[Search, Choice]:
     """Where no split holds a useful context, another may still hold more than the one that came nearest."""
     context = largest_context(search, choice) // LEAST_CONTEXT * LEAST_CONTEXT
-    if context > choice.fit.limits.context * choice.fit.fits:
+    if context > (choice.fit.limits.context if choice.fit.fits else 0):
         other = search.at(context, fixed=True)
         if (rival := other.choose()).fit.fits:
             return other, rival

@@ -78,7 +78,7 @@ def _host_resident(search: Search, fit: MemoryFit) -> Iterator[str]:
         those = ", ".join(unpinned)
         yield f"kernels on {those} cannot read host memory, so nothing is cached there, which is slower"
     if any(
-        not offload.pinned and offload.cpu is None and any(node.op == "experts" for node in offload.nodes)
+        offload.is_unaided and any(node.op == "experts" for node in offload.nodes)
         for offload in offloads.values()
     ):
         yield (

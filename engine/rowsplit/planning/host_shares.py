@@ -37,11 +37,10 @@ def divide_ram(claims: Sequence[Claim], ram_bytes: float) -> list[Share]:
     def surplus(session: int) -> float:
         return held[session] - claims[session].need_bytes
 
-    def take(session: int, bundle: int) -> bool:
-        if fits := sum(held) + claims[session].sizes[bundle] <= ram_bytes:
+    def take(session: int, bundle: int) -> None:
+        if sum(held) + claims[session].sizes[bundle] <= ram_bytes:
             shares[session].append(bundle)
             held[session] += claims[session].sizes[bundle]
-        return fits
 
     for session in sorted(sessions, key=surplus, reverse=True):
         if sum(held) > ram_bytes:

@@ -174,6 +174,9 @@ class MemoryFit:
     def fits_with(self, limits: Limits) -> bool:
         return not self.obstacles and max(self._excesses(limits)) <= 0
 
+    def holds(self, context: int) -> bool:
+        return self.fits_with(self.limits_at(context))
+
     @property
     def fits(self) -> bool:
         return self.fits_with(self.limits)

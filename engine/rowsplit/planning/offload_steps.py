@@ -67,9 +67,11 @@ class StepSearch:
         self._ram_bytes = dict.fromkeys(self._ram_bytes, inf)
         first = needs = self._needs(fit, shares)
         for _ in range(_MOST_CORRECTIONS):
-            if self._fits(fit) or not (nearest or self._is_met(needs, step)) or self._shares(needs) == shares:
+            if self._fits(fit) or not (nearest or self._is_met(needs, step)):
                 break
-            shares = self._shares(needs)
+            before, shares = shares, self._shares(needs)
+            if shares == before:
+                break
             fit = self._size(shares, step)
             # Needs only grow, so that the corrections end.
             needs = {rank: max(need, needs[rank]) for rank, need in self._needs(fit, shares).items()}

@@ -86,7 +86,7 @@ class Search:
         offer, options = self.offer, self._options
         if offer.is_settled and not self.offloader.is_forced:
             choice = Choice(*self._fit(self._evened(offer.given), self._context))
-            if choice.fit.fits_with(choice.fit.limits_at(self._context)) or not self._offloaded:
+            if choice.fit.holds(self._context) or not self._offloaded:
                 return choice
         if (best := self._best_that_fits(first_fit)) is not None:
             return best
@@ -107,11 +107,11 @@ class Search:
             if best and candidate.handicap * self.pace(candidate, link).request_seconds >= best_seconds:
                 break
             choice = self._settle(candidate, self._context, nearest=False)
-            if not choice.fit.fits_with(choice.fit.limits_at(self._context)):
+            if not choice.fit.holds(self._context):
                 self._too_long[candidate] = self._context
                 continue
             # A named mode takes the first that fits, unless each token would fetch all that left the GPU.
-            is_unaided = any(not (own.pinned or own.cpu) for own in choice.fit.topology.offloads.values())
+            is_unaided = any(own.is_unaided for own in choice.fit.topology.offloads.values())
             if first_fit or not (is_auto or is_unaided or best):
                 return choice
             estimate = self.pace(candidate, link).request_seconds

@@ -8,13 +8,12 @@ from rowsplit.device import Device, Survey
 from rowsplit.device_spec import Spec, host_of, kind_of
 from rowsplit.errors import InputError
 from rowsplit.lower.exchanges import Transport
+from rowsplit.nvidia import DATA_CENTRE
 
 KINDS_SLICED_IN_ONE_WORKER = ("gpu",)
 """Processes take turns on a GPU, where the contexts of one process run side by side."""
 _MOST_WHOLE_ROWS = 128
 """Over PCIe, a larger step runs as two halves."""
-_WITH_NVLINK = (70, 80, 90, 100, 103)
-"""The compute capabilities of data-centre cards, which most often have NVLink."""
 
 
 @dataclass(frozen=True)
@@ -118,7 +117,7 @@ def _within_host(sessions: Sequence[SessionSpec], wanted: str) -> Transport:
         raise InputError(f"The peer transport joins GPUs under CUDA, not {other}; use --transport host.")
     if not other and (wanted == "peer" or len({session.worker for session in sessions}) > 1):
         # Halves multiply more slowly than a whole step, which only a slow link makes up for.
-        over_pcie = len({d.name for d in devices}) > 1 and any(d.sm not in _WITH_NVLINK for d in devices)
+        over_pcie = len({d.name for d in devices}) > 1 and any(d.sm not in DATA_CENTRE for d in devices)
         return Transport("arena", inboxes=True, halves_above=halves_above if over_pcie else 0)
     one_device = len({device.name for device in devices}) == 1
     return Transport("arena", near=one_device, on_device=one_device and devices[0].kind == "gpu")

@@ -36,3 +36,8 @@ class Offload:
     """Whether kernels can read host memory. If not there is no pool, and the host makes every copy."""
     cpu: Device | None = None
     """The CPU that takes part of the arithmetic, with its threads as `units`."""
+
+    @property
+    def is_unaided(self) -> bool:
+        """Whether it has neither a cache nor a CPU's help, so that every token fetches all of its weights."""
+        return not self.pinned and self.cpu is None

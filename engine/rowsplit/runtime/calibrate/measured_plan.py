@@ -9,7 +9,7 @@ from rowsplit.errors import DeviceError
 from rowsplit.models.registry import Model
 from rowsplit.options import Options
 from rowsplit.planning.candidates import Offer
-from rowsplit.planning.context import drops_head
+from rowsplit.planning.context import needed_fallback
 from rowsplit.planning.cost import CostModel
 from rowsplit.planning.explain import explained
 from rowsplit.planning.planner import ExecutionPlan, accepted
@@ -49,8 +49,8 @@ def plan_model(
     setbacks = setbacks or Setbacks()
     planner = LocalPlanner(model, options, progress, setbacks=setbacks, found=found)
     choice = planner.choose(without)
-    if model.fallback and drops_head(planner.search, choice):
-        return plan_model(model.fallback, options, progress, without, setbacks, found)
+    if fallback := needed_fallback(planner.search, choice):
+        return plan_model(fallback, options, progress, without, setbacks, found)
     return accepted(replace(choice, notes=(*setbacks.notes, *choice.notes)), without, planner.search)
 
 
