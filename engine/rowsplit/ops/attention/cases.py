@@ -114,6 +114,8 @@ def _striped(case: Case) -> Case:
 
 _MIXED = list(_history({0: 1}, {0: 70}, {1: 5, 0: 1}, {2: 1, 0: 30, 1: 9}, {0: 1}, {0: 1, 1: 1, 2: 1}))
 _LONG = list(_history({0: 250}, {0: 250}, {0: 250}, {0: 1}, {0: 2, 1: 1}))
+_ALONE = list(_history({0: 250}, {0: 260}, *[{0: 1}] * 3))
+"""Lone tokens at the end of a page and at the start of the next."""
 _SHAPES = (6, 2, 64), (14, 1, 32), (4, 2, 128), (3, 3, 80), (2, 1, 96), (2, 1, 256), (10, 1, 512), (3, 1, 20)
 _8B = partial(_attend, shape=(32, 8, 128))
 
@@ -121,6 +123,9 @@ CASES = (
     *(_variant(shape, _MIXED, "f16") for shape in _SHAPES),
     _variant((6, 2, 64), _MIXED, "f16", 19, extras=True),
     _variant((2, 1, 256), _LONG, "f16", 600),
+    _variant((18, 2, 128), _ALONE, "f16", 450),
+    # So many heads leave a GPU no work-groups to share one's keys, so each warp has several runs of them.
+    replace(_variant((72, 72, 64), _ALONE, "f16"), large=True),
     _variant((4, 2, 128), _LONG, "q8_0"),
     _variant((3, 3, 80), _MIXED, "q8_0", 32, extras=True),
     _variant((3, 1, 20), _MIXED, "q8_0"),

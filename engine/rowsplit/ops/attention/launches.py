@@ -16,6 +16,8 @@ from rowsplit_partition.plan import Task
 ONE_TOKEN_GROUPS, BATCH_GROUPS = 128, 1024
 """Split-KV cuts the context until a step has about so many work-groups, whatever the device or its heads.
 A batch gets more groups than can run at once, since its contexts differ in length."""
+BATCH_RESIDENT = 3
+"""A batch's work-groups on a compute unit at once. With four, a warp has too few registers."""
 LEAST_SPLIT_TOKENS = 256
 FEW_ROWS = 32
 ONE_WAVE_ROWS = 8
@@ -248,9 +250,7 @@ def _mma_latent(ctx: LaunchContext, task: Task, queries: str) -> list[Launch]:
 def _mma_decode(ctx: LaunchContext, task: Task, queries: str, rope: Task | None = None) -> list[Launch]:
     cache, fan_out = task.node.inputs[1], task.node.attributes["fan_out"]
     head_dim, out_dim = _sizes(task)
-    # A large batch runs in waves, and with more warps to a group the last wave ends sooner.
-    is_large = ctx.rows > FEW_ROWS and head_dim <= SLICE_DIMS
-    group_size = 256 if ctx.rows <= ONE_WAVE_ROWS or is_large else 128
+    group_size = 256 if ctx.rows <= ONE_WAVE_ROWS else 128
     value_dim = -(-out_dim // 32) * 32 if out_dim % SLICE_DIMS else SLICE_DIMS
     # Local memory holds each warp's sums, and for one token the heads that rope is to quantize.
     crowded = value_dim > SLICE_DIMS or (head_dim > 256 and ctx.rows == 1 and is_quantized(cache))
@@ -264,11 +264,15 @@ def _mma_decode(ctx: LaunchContext, task: Task, queries: str, rope: Task | None 
     groups = (own_groups, ctx.rows, splits)
     if shares:
         groups = own_groups, 1, max(ctx.rows, min(64, most * ctx.rows, wanted // head_groups))
+    is_plain = head_dim == out_dim in (64, SLICE_DIMS) and not is_quantized(cache)
+    copies = rope is not None and ctx.device.is_hopper and is_plain
     chosen = kernel(
         "attend",
-        *(*_TENSOR_CORE, *[*ROPE_FILES, "rope/rotate.cl"] * (rope is not None), "attention/mma_decode.cl"),
+        *(*_TENSOR_CORE, *[*ROPE_FILES, "rope/rotate.cl"] * (rope is not None)),
+        *(*["common/bulk_copy.cl", "attention/copy_runs.cl"] * copies, "attention/mma_decode.cl"),
         group_size=group_size,
-        resident=512 // group_size if ctx.rows > ONE_WAVE_ROWS and head_dim <= SLICE_DIMS else 1,
+        resident=BATCH_RESIDENT if ctx.rows > ONE_WAVE_ROWS and head_dim <= SLICE_DIMS else 1,
+        local_bytes=group_size // 32 * (64 * head_dim + 8) * copies,
         **_defines(ctx, task),
         **{"VALUE_DIM": value_dim, "HEADS": heads, "LEAST_SPLIT": LEAST_SPLIT_TOKENS},
         AHEAD_RUNS=AHEAD_RUNS if ctx.rows <= ONE_WAVE_ROWS else 0,
@@ -276,6 +280,7 @@ def _mma_decode(ctx: LaunchContext, task: Task, queries: str, rope: Task | None 
         **{"HEAD_ITEMS": head_items(head_dim, group_size), "GROUP_HEADS": heads + 2},
         **(temperature_defines(rope) if rope else {}),
         ROTATES=int(rope is not None),
+        COPIES=int(copies),
     )
     partial_bytes = prod(groups) * heads * (value_dim + 4) * 4 if groups[2] > 1 else 4
     arguments: list[Argument] = [*_arguments(ctx, task, queries), ctx.scratch("partials", partial_bytes)]

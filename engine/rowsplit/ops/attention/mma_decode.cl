@@ -9,7 +9,7 @@
 // scores the keys for itself. A head is padded to KEY_DIM with zeros in its query.
 //
 // With ROTATES, which is for one token, each group first does the part of rope that it needs. Groups that
-// need the same head all write it, with the same bits.
+// need the same head all write it, with the same bits. With COPIES too, all runs but a warp's first come as in copy_runs.cl.
 
 #define KEY_DIM (CEIL_DIV(HEAD_DIM, 32) * 32)
 #define SLICES CEIL_DIV(OUT_DIM, VALUE_DIM)
@@ -76,6 +76,17 @@ INLINE void load_run(run *r, __global const ushort *cache, const key_range keys,
     LOAD_PIECE(r->values[i % 4] + i / 4 * (PIECE / 2), key.page, VALUE, key.slot, PADDED(dim) ? 0 : dim, PIECE);
   }
 }
+
+#if COPIES
+// As load_run, for a run with its `last` key in the range.
+INLINE void take_run(run *r, run_copier *copier, const int last) {
+  const int g = local_id() % 32 / 4, t = local_id() % 4;
+  await_run(copier);
+  UNROLLED for (int i = 0; i < KEY_DIM / 16; i++) copied_piece(r->keys[i % 2] + i / 2 * 4, copier, i % 2 * 8 + g, i / 2 * 32 + 8 * t);
+  UNROLLED for (int i = 0; i < VALUE_DIM / 16; i++)
+    copied_piece(r->values[i % 4] + i / 4 * 4, copier, 16 + LEAST(2 * t + i % 2 + i / 2 % 2 * 8, last), (i / 4 * 8 + g) * 8);
+}
+#endif
 
 INLINE void patch_piece(uint *to, const bool patches, __local const float *head, const int dim, const int count) {
   __local const uint4 *from = (__local const uint4 *)((__local const ushort *)head + (PADDED(dim) ? 0 : dim));
@@ -228,11 +239,18 @@ KERNEL attend(ATTENTION_ARGUMENTS, __global float4 *partials, __global uint *cou
   if (first < end) load_run(&r, cache, keys, page, first, slice);
 #endif
   UNROLLED for (int runs = ROTATES; runs < EARLY_RUNS; runs++) prefetch_run(cache, table, first + runs * 16 * WARPS, end);
+#if COPIES
+  LARGE_LOCAL(memory);
+  run_copier copier = open_copier(memory);
+#endif
 #if ROTATES
   await_previous();
   raw_q += at, k += (first_kv_head + kv_head) * HEAD_DIM, v += (first_kv_head + kv_head) * HEAD_DIM;
   __local float *rotated = (__local float *)partial;
   rotate_heads(rotation, rotated, last_page, (length - 1) % PAGE_TOKENS, 0, count, 1, 0, count + (end == length ? 2 : 0), ROTATION);
+#if COPIES
+  if (end == length) publish_to_copies();
+#endif
   group_barrier();
   if (first < end && first + 16 >= length) {
     if (QUANTIZED) load_run(&r, cache, keys, page, first, slice);
@@ -245,12 +263,23 @@ KERNEL attend(ATTENTION_ARGUMENTS, __global float4 *partials, __global uint *cou
   if (first < end) load_run(&r, cache, keys, page, first, slice);
   begin_batch(&b, q + at + own_head * HEAD_DIM, scale);
 #endif
+#if COPIES
+  page = table[LEAST(first + 16 * WARPS, end - 1) / PAGE_TOKENS];
+  ROLLED while (first < end) {
+    const int next = first + 16 * WARPS;
+    if (next < end) request_run(&copier, in_run(cache, keys, page, next, 0).page, batches == 1);
+    page = table[LEAST(next + 16 * WARPS, end - 1) / PAGE_TOKENS];
+    add_run(&b, &r, lowest - first, end - 1 - first);
+    if ((first = next) < end) take_run(&r, &copier, end - 1 - first);
+  }
+#else
   ROLLED while (first < end) {
     if (!SCATTERED) page = table[LEAST(first + 16 * WARPS, end - 1) / PAGE_TOKENS];
     if (AHEAD_RUNS) prefetch_run(cache, table, first + AHEAD_RUNS * 16 * WARPS, end);
     add_run(&b, &r, lowest - first, end - 1 - first);
     if ((first += 16 * WARPS) < end) load_run(&r, cache, keys, page, first, slice);
   }
+#endif
   store_partial(partial[warp], &b, count);
   group_barrier();
 
