@@ -14,6 +14,7 @@
 #define STAGE_BYTES(f) (WARPS * CHUNK_BYTES(f))
 #define STAGES(f) LEAST(16, RING_BYTES / STAGE_BYTES(f))
 #define IN_FLIGHT(f) LEAST(STAGES(f), CEIL_DIV(IN_FLIGHT_BYTES, STAGE_BYTES(f)))
+#define LATER_IN_FLIGHT(f) LEAST(STAGES(f), MOST(2, IN_FLIGHT(f)))  // With one, memory would rest between copies.
 #define X_STAGE_BYTES (SPLIT_K * X_CHUNK_BYTES)
 #define X_STAYS (X_STAGES == STEPS)  // The activations are then copied once, for all rounds.
 #define X_AT(copy, split, step) (((split) * X_STAGES + (X_STAYS ? (step) : (copy) % X_STAGES)) * X_CHUNK_BYTES)
@@ -49,7 +50,8 @@ INLINE void copy_weights(const format f, const part p, const part up, const ucha
       const int bytes = __popc(__ballot_sync(~0u, copies)) * CHUNK_BYTES(f);
       if (copy == STAGES(f)) await_previous();
       if (copy >= STAGES(f)) await_mbarrier(FREE(copy), LAP(copy) ^ 1);
-      if (copy >= IN_FLIGHT(f)) await_mbarrier(FULL(copy - IN_FLIGHT(f)), LAP(copy - IN_FLIGHT(f)));
+      const uint in_flight = copy < STAGES(f) ? IN_FLIGHT(f) : LATER_IN_FLIGHT(f);
+      if (copy >= in_flight) await_mbarrier(FULL(copy - in_flight), LAP(copy - in_flight));
       warp_barrier();
       if (lane == 0) arrive_expecting(FULL(copy), bytes);
       warp_barrier();
