@@ -36,13 +36,13 @@ INLINE word look_up_nibbles(const word packed, const int side, const uint t0, co
 #endif
 }
 
-// The same for 4-bit floats, whose top bit is a sign: the table's second half mirrors its first about a zero of 16.
+// The same for 4-bit floats, all of whose codes are below 128.
 INLINE word look_up_floats(const word packed, const int side, const uint t0, const uint t1, const uint t2, const uint t3) {
 #if NVIDIA
-  // A choice of 8 or more gives the top bit of a size, which is 0. So each nibble gives its size in only one of two look-ups.
-  const uint low = t0 - EACH_BYTE(16u), high = t1 - EACH_BYTE(16u), negated = packed ^ 0x88888888u;
-  const uint first = EACH_BYTE(16u) + permuted(low, high, packed) - permuted(low, high, negated);
-  const uint second = EACH_BYTE(16u) + permuted(low, high, packed >> 16) - permuted(low, high, negated >> 16);
+  // A choice of 8 or more gives the top bit of a code, which is 0. So each nibble gives its code in only one of two look-ups.
+  const uint negated = packed ^ 0x88888888u;
+  const uint first = permuted(t0, t1, packed) + permuted(t2, t3, negated);
+  const uint second = permuted(t0, t1, packed >> 16) + permuted(t2, t3, negated >> 16);
   return permuted(first, second, side ? 0x7531u : 0x6420u);
 #else
   return look_up_nibbles(packed, side, t0, t1, t2, t3);
