@@ -8,7 +8,8 @@
 // to sum a run of packets, and the others read only that sum, which takes a second trip and changes no bit.
 
 #define MOST_ADDEND_READS 24  // by all ranks, of all rows
-#define PAUSE_NS 4000         // about what a write takes to reach host memory
+#define PAUSE_NS 3000         // about what a write takes to reach host memory
+#define RETRY_NS 2000
 #define LINE_PACKETS 8
 #define LINES(floats) CEIL_DIV((floats) / 3, LINE_PACKETS)
 
@@ -82,7 +83,7 @@ KERNEL exchange_packets(FUSED_ARGUMENTS) {
       EACH_RANK(i) if (missing >> i & 1 && packets[i][3] == check_of(packets[i], tag)) missing ^= 1u << i;
       EACH_RANK(i) if (missing >> i & 1) peer = i;
       if (missing && !keeps_waiting(spins, fence_table, first_rank + own, first_rank + peer)) return;
-      if (missing && polls_gently) pause_for(PAUSE_NS);
+      if (missing && polls_gently) pause_for(RETRY_NS);
     }
     uint sums[4];
     UNROLLED for (int j = 0; j < 3; j++) {
