@@ -20,7 +20,9 @@ from rowsplit.planning.routing import Routing
 from rowsplit.planning.topology import build_topology
 from rowsplit_partition.cost import DeviceSpeed, Link, _share_that_crosses
 
-H100 = {"memory": "79G", "bandwidth_gb_s": 3300, "tflop_s": 480, "kernel_us": 2.3, "units": 132, "sm": 90}
+H100 = {"memory": "79G", "bandwidth_gb_s": 3400, "tflop_s": 585, "kernel_us": 2.05, "units": 132, "sm": 90}
+SLOW, MIDDLING, FAST = (39.7, 56.5, 1.94), (50.8, 68.9, 2.86), (54.2, 145, 4.39)
+"""The three hosts of docs/offload.md."""
 
 
 @pytest.mark.parametrize(("cached", "hits"), [(0.25, 0.503), (0.375, 0.667), (0.5, 0.797), (0.75, 0.952)])
@@ -35,21 +37,65 @@ def test_one_token_needs_just_the_experts_that_it_misses_and_more_tokens_need_mo
     assert usual.needed(0.25, 64) < usual.needed(0.25, 2048) < even.needed(0.25, 2048)
 
 
-def test_a_mixture_in_host_memory_is_predicted_within_a_quarter(tmp_path, rig):
-    path = write_family(tmp_path / "m.gguf", PUBLISHED["Qwen3-VL-30B-A3B"], "Q4_K_M", weights=False)
-    model, options = build_model(read_header(path)), Options(memory="gpu0=8G", context=4096)
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    path = tmp_path_factory.mktemp("30b") / "m.gguf"
+    return build_model(
+        read_header(write_family(path, PUBLISHED["Qwen3-VL-30B-A3B"], "Q4_K_M", weights=False))
+    )
 
-    def report(link, memory):
-        host = {**CPU, "bandwidth_gb_s": memory}
-        return dry_run(model, options, rig(card(**H100, host_link_gb_s=link), host))
 
-    skewed, even = report(45, 66.5), report(51.5, 94)["offload"]
-    assert skewed["predicted"]["decode"] == pytest.approx(251, rel=0.25)
-    assert skewed["offload"]["prefill_by_tokens"]["2048"] == pytest.approx(12229, rel=0.25)
-    assert even["even_decode"] == pytest.approx(88, rel=0.25)
-    assert even["even_prefill_by_tokens"]["2048"] == pytest.approx(7944, rel=0.25)
-    fetched = skewed["offload"]["streamed_experts_by_tokens"]["2048"]
-    assert f"{fetched:.0%} of the experts; with even" in "".join(report_lines({"model": "m", **skewed}))
+@pytest.fixture(scope="module")
+def llama_8b(tmp_path_factory):
+    shape = replace(PUBLISHED["Ministral-3-8B"], layers=32, vocab=128256)
+    path = write_family(tmp_path_factory.mktemp("8b") / "m.gguf", shape, "Q4_K_M", weights=False)
+    return build_model(read_header(path))
+
+
+@pytest.fixture
+def beside(rig):
+    """The plan on an H100 whose host has these GB/s of link and of memory, and these TFLOP/s."""
+
+    def report(model, host, **options):
+        link, memory, tflop_s = host
+        cpu = {**CPU, "bandwidth_gb_s": memory, "tflop_s": tflop_s, "units": 16}
+        return dry_run(
+            model, Options(**{"context": 4096, **options}), rig(card(**H100, host_link_gb_s=link), cpu)
+        )
+
+    return report
+
+
+@pytest.mark.parametrize(
+    ("host", "measured"),
+    [(SLOW, (255, 10774, 25304, 73.8, 7299)), (MIDDLING, (283, 12875, 27451, 90.3, 8059))],
+)
+def test_a_mixture_in_host_memory_is_predicted_within_a_quarter(mixture, beside, host, measured):
+    report, longer = (beside(mixture, host, memory="gpu0=8G", context=context) for context in (4096, 8192))
+    offload = report["offload"]
+    skewed = report["predicted"]["decode"], offload["prefill_by_tokens"]["2048"]
+    even = offload["even_decode"], offload["even_prefill_by_tokens"]["2048"]
+    assert (*skewed, longer["offload"]["prefill_by_tokens"]["8192"], *even) == pytest.approx(
+        measured, rel=0.25
+    )
+    fetched = offload["streamed_experts_by_tokens"]["2048"]
+    assert f"{fetched:.0%} of the experts; with even" in "".join(report_lines({"model": "m", **report}))
+
+
+def test_steps_that_fetch_on_demand_are_predicted_within_a_quarter(mixture, beside):
+    report = beside(mixture, (39.1, 61.6, 2.4), memory="gpu0=8G", step_tokens=64)
+    assert report["predicted"]["prefill"] == pytest.approx(1023, rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("host", "decode", "prefill"), [(SLOW, 26.5, 23031), (MIDDLING, 34.3, 28563), (FAST, 55.0, None)]
+)
+def test_dense_rows_in_host_memory_are_predicted_within_a_quarter(llama_8b, beside, host, decode, prefill):
+    report = beside(llama_8b, host, memory="gpu0=3G")
+    assert report["predicted"]["decode"] == pytest.approx(decode, rel=0.25)
+    assert prefill is None or report["offload"]["prefill_by_tokens"]["2048"] == pytest.approx(
+        prefill, rel=0.25
+    )
 
 
 @pytest.mark.parametrize(("in_turns", "expected"), [(8e9, 8e9), (15e9, 15e9), (30e9, 20e9)])
@@ -62,43 +108,32 @@ def test_layers_on_slices_of_a_cpu_read_as_slices_were_measured_to_in_turns(in_t
         assert [speed.bytes_per_second for speed in speeds.values()] == [rate, rate]
 
 
-H200_SLICES = {
-    2: DeviceProfile(DeviceSpeed(2217e9, 325e12, 1.95e-6), 0, 66),
-    4: DeviceProfile(DeviceSpeed(1109e9, 159e12, 1.98e-6), 0, 32),
+H100_SLICES = {
+    2: DeviceProfile(DeviceSpeed(1538e9, 306e12, 2.14e-6), 0, 66),
+    4: DeviceProfile(DeviceSpeed(757e9, 158e12, 2.05e-6), 0, 32),
 }
 
 
-@pytest.fixture(scope="module")
-def llama_8b(tmp_path_factory):
-    shape = replace(PUBLISHED["Ministral-3-8B"], layers=32, vocab=128256)
-    path = write_family(tmp_path_factory.mktemp("8b") / "m.gguf", shape, "Q4_K_M", weights=False)
-    return build_model(read_header(path))
-
-
 @pytest.mark.parametrize(
-    ("slices", "transport", "split", "step_tokens", "link", "decode", "prefill"),
+    ("slices", "transport", "split", "link", "decode", "prefill"),
     [
-        (4, "peer", "tensor", 2048, Link(3.9e-6, 112e9), 546, 27200),
-        (2, "host", "row", 512, Link(7.2e-6, 16.0e9), 492, None),
-        (2, "host", "tensor", 512, Link(7.2e-6, 16.0e9), 567, 23600),
-        (4, "host", "tensor", 512, Link(12.4e-6, 10.3e9), 410, 11440),
+        (2, "peer", "row", Link(1.19e-6, 188e9), 519, 29787),
+        (4, "peer", "tensor", Link(3.07e-6, 121e9), 512, 27365),
+        (2, "host", "row", Link(2.18e-6, 12.8e9), 471, 13596),
+        (2, "host", "tensor", Link(2.18e-6, 12.8e9), 516, 21611),
+        (4, "host", "tensor", Link(4.65e-6, 9.06e9), 392, 9569),
     ],
 )
-def test_exchanges_are_predicted_within_a_fifth(
-    llama_8b, slices, transport, split, step_tokens, link, decode, prefill
-):
-    """The speeds and links are the planner's own measurements of an H200, and the rest is `bench`'s.
-
-    No run is on record for a row split's prefill with the residual in 20 bits.
-    """
-    options = Options(f"gpu0/{slices}", split, transport=transport, context=2048, step_tokens=step_tokens)
+def test_exchanges_are_predicted_within_a_fifth(llama_8b, slices, transport, split, link, decode, prefill):
+    """The speeds and links are the planner's own measurements of an H100, and the rest is `bench`'s."""
+    options = Options(f"gpu0/{slices}", split, transport=transport, context=2048)
     topology = build_topology(options, Survey(read_rig("h100-nvlink").devices))
     profile = HardwareProfile(
-        {s.name: H200_SLICES[slices] for s in topology.sessions}, ((frozenset({"gpu0"}), link),)
+        {s.name: H100_SLICES[slices] for s in topology.sessions}, ((frozenset({"gpu0"}), link),)
     )
     predictor = Predictor(MemoryFit(llama_8b, options, topology, CostModel(llama_8b.graph), profile))
     assert predictor.decode() == pytest.approx(decode, rel=0.2)
-    assert prefill is None or predictor.prefill(2048) == pytest.approx(prefill, rel=0.2)
+    assert predictor.prefill(2048) == pytest.approx(prefill, rel=0.2)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ _MATMUL_SECONDS = {True: 15e-6, False: 80e-6}
 """What a host-resident matmul costs besides its bytes: with pinned memory, and with the host in between."""
 _LOOK_UP_SECONDS = 10e-6
 """The seven small kernels that a layer of cached experts runs even if it misses none."""
+_UNFORESEEN_PART = 0.25
+"""Experts that were not fetched ahead keep a large step waiting. This part fits an H100's prefills."""
 _FLOPS_PER_BYTE = 2 * 8 / 4.5
 """For one token, in a file of about four bits a weight."""
 
@@ -85,6 +87,12 @@ class HostTraffic:
         experts = self.streamed_expert_bytes(tokens, borrowed_bytes)
         rows_per_expert = max(tokens * self.used / self.experts, 1)
         return dense / self._rate(tokens, tokens) + experts / self._rate(tokens, rows_per_expert)
+
+    def exposed_part(self, tokens: int) -> float:
+        """Of the shorter of a step's arithmetic and its `stream_seconds`, what the longer does not hide."""
+        if tokens <= SMALL_STEP_ROWS:
+            return 1.0
+        return _UNFORESEEN_PART if self.pinned and self.expert_bytes else 0.0
 
     def _rate(self, tokens: int, rows: float) -> float:
         """Bytes a second, of matrices that each multiply so many rows. The CPU helps only in small steps."""

@@ -95,16 +95,21 @@ class Predictor:
         return Pace(1 / self.decode(), 1 / self.prefill(PROMPT_TOKENS))
 
     def chunk(self, tokens: int, before: int, *, even: bool = False) -> StepCost:
-        """The link works beside the arithmetic, so a step takes the longer of the two."""
+        """The link works beside the arithmetic, so a step takes the longer one and a part of the other."""
         cost = self._step(tokens, before)
         streams = [
             replace(traffic, even=even).stream_seconds(tokens, self._borrowed_bytes(ranks, tokens))
             for ranks, traffic in self.host.items()
         ]
+        exposed = max((traffic.exposed_part(tokens) for traffic in self.host.values()), default=0.0)
+
+        def together(*seconds: float) -> float:
+            return max(seconds) + exposed * min(seconds)
+
         return replace(
             cost,
-            seconds=max(cost.seconds, sum(streams)),
-            busiest_seconds=max([cost.busiest_seconds, *streams]),
+            seconds=together(cost.seconds, sum(streams)),
+            busiest_seconds=together(cost.busiest_seconds, max(streams, default=0.0)),
         )
 
     def streamed_experts(self, tokens: int) -> float:
