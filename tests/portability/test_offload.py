@@ -22,10 +22,13 @@ from rowsplit.runtime.calibrate.profiler import Profiler
 pytestmark = [pytest.mark.portability, pytest.mark.timeout(900)]
 
 MODELS = Path(os.environ.get("ROWSPLIT_CONFORMANCE", ""), "models")
+PATHS = {
+    path.stem: path for folder in (MODELS, MODELS.parent / "more/models") for path in folder.glob("*.gguf")
+}
 ON_GPU = os.environ.get("ROWSPLIT_TEST_DEVICE", "cpu0") != "cpu0"
 # The stand-in takes half a minute to compile a model, so there all of them run only on request.
 EVERY_MODEL = ON_GPU or "ROWSPLIT_TEST_ALL" in os.environ
-NAMES = sorted(path.stem for path in MODELS.glob("*.gguf")) if EVERY_MODEL else ["qwen3moe"]
+NAMES = sorted(PATHS) if EVERY_MODEL else ["qwen3moe"]
 SIZES = {"streams": 128, "step_tokens": 128, "context": 256}
 """A whole reference text then fits one large step."""
 SMALL_STEPS = {"streams": 64, "step_tokens": 64}
@@ -54,7 +57,7 @@ def machine(target, under, need):
 
 def checked_logits(engine, name):
     """In a large step, token by token, in small steps, and in a large one again with the cache in use."""
-    reference = np.load(MODELS / f"{name}.npz")
+    reference = np.load(PATHS[name].with_suffix(".npz"))
     tolerance = 2e-3 if name.startswith("quant-") else 5e-4 if name in ("gemma4", "gpt-oss") else 1e-4
     found = [engine.logits(reference["tokens"].tolist(), batch=batch) for batch in (None, 1, 7, None)]
     for logits in found:
@@ -66,7 +69,7 @@ def checked_logits(engine, name):
 
 
 def run(machine, name, placement, devices="gpu0", **options):
-    with machine.engine(MODELS / f"{name}.gguf", placement, devices, **SIZES | options) as engine:
+    with machine.engine(PATHS[name], placement, devices, **SIZES | options) as engine:
         for session, program in zip(engine.sessions, machine.programs, strict=False) if placement else ():
             assert session.host_bytes == program.host_bytes
             assert session.allocated_bytes == program.size_bytes("weight", "kv", "scratch", "counter")
@@ -127,7 +130,7 @@ def test_the_gpus_of_a_group_may_keep_different_weights_in_host_memory(machine, 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_killed_worker_comes_back_with_its_host_weights(machine, name):
-    with machine.engine(MODELS / f"{name}.gguf", WITH_CPU["two experts"], **SIZES) as engine:
+    with machine.engine(PATHS[name], WITH_CPU["two experts"], **SIZES) as engine:
         checked_logits(engine, name)
         (before,) = engine.sessions
         os.kill(before.pid, signal.SIGKILL)
