@@ -53,6 +53,12 @@ def test_auto_takes_a_head_in_the_file_or_the_likeliest_that_fits_beside_it(writ
     assert built(write("gemma", GEMMA), draft=write("assistant", ASSISTANT)).head == "assistant"
 
 
+def test_a_head_in_the_folder_of_heads_may_have_any_name(write, tmp_path):
+    (tmp_path / "MTP").mkdir()
+    write("MTP/Qwen-Q8_0-MTP", replace(QWEN, mtp="only"))
+    assert head_files(built(write("Qwen", QWEN))) == {"Qwen-Q8_0-MTP.gguf"}
+
+
 def test_a_head_that_cannot_run_is_passed_over_unless_it_was_asked_for(write):
     stripped = write("stripped", QWEN, keys={"block_count": 5, "nextn_predict_layers": 1})
     gemma, _ = write("gemma", GEMMA), write("mtp-gemma", ASSISTANT, keys={"feed_forward_length": 7})

@@ -306,6 +306,17 @@ def test_a_draft_is_never_taken_for_the_model():
     assert "has no quant Q8_0; choose from MXFP4" in refusal(choose, "org/repo", models, "Q8_0")
 
 
+def test_files_in_a_folder_of_heads_count_only_by_name():
+    head, whole = "MTP/m-Q8_0-MTP.gguf", "m-MTP-UD-Q4_K_XL.gguf"
+
+    def chosen(tag, *more):
+        return choose("org/repo", gguf_models([head, whole, *more], tag), tag).files
+
+    assert chosen(None) == (whole,) and chosen("Q8_0", "m-Q8_0.gguf") == ("m-Q8_0.gguf",)
+    assert chosen(head) == chosen("m-q8_0-mtp.gguf") == (head,)
+    assert chosen("Q8_0", "m-Q8_0.gguf", "MTP/Q8_0.gguf") == ("m-Q8_0.gguf",)
+
+
 @pytest.mark.parametrize("quant", [name for name in FORMATS if name != "Q8_0"])
 def test_every_weight_type_is_a_tag(quant):
     models = gguf_models([f"m-{quant}.gguf", "m-Q8_0.gguf"])

@@ -10,6 +10,7 @@ from difflib import SequenceMatcher
 from rowsplit.errors import InputError
 from rowsplit.gguf.header import Header, read_header
 from rowsplit.hub.resolve import resolve_model
+from rowsplit.hub.select import HEADS_FOLDER
 from rowsplit.models.mtp import has_head, is_only_a_head, mismatch
 from rowsplit.models.registry import build_model
 from rowsplit.options import Options
@@ -29,12 +30,11 @@ def fetch_draft(model: Header, options: Options) -> Header | None:
 
 
 def head_beside(model: Header, options: Options) -> Header | None:
-    """Of the files `mtp-*.gguf` that fit a model with no head in it, the one whose name is most alike."""
+    """Of the heads' files that fit a model with no head in it, the one whose name is most alike."""
     if options.draft not in (None, "auto", "mtp") or has_head(model) or not model.stamps:
         return None
-    paths = [
-        path for folder in (".", "MTP") for path in sorted((model.path.parent / folder).glob("mtp-*.gguf"))
-    ]
+    patterns = "mtp-*.gguf", f"{HEADS_FOLDER}/*.gguf"
+    paths = [path for pattern in patterns for path in sorted(model.path.parent.glob(pattern))]
     for path in sorted(paths, key=lambda path: -SequenceMatcher(None, path.name, model.path.name).ratio()):
         with suppress(InputError):
             if is_only_a_head(head := read_header(path)) and mismatch(model, head) is None:

@@ -24,6 +24,8 @@ DEFAULT_QUANTS = (
     "F16",
     "F32",
 )
+HEADS_FOLDER = "MTP"
+"""Where some publishers keep a model's prediction heads, under any name."""
 _QUANT = re.compile(
     r"(?<![A-Z0-9])"
     r"((?:UD-)?(?:[IT]?Q[1-8](?:_[A-Z0-9]{1,3}){0,3}|(?:MX|NV)FP4(?:_MOE)?|BF16|FP?16|FP?32))"
@@ -54,12 +56,19 @@ def is_checkpoint(files: Iterable[str]) -> bool:
     return "config.json" in names and any(name.endswith(".safetensors") for name in names)
 
 
+def _is_companion(name: str) -> bool:
+    path = PurePosixPath(name)
+    return bool(_COMPANION.search(path.name)) or path.parent.name.upper() == HEADS_FOLDER
+
+
+def _is_named(name: str, tag: str) -> bool:
+    return _is_companion(tag) or PurePosixPath(name).name.lower() == tag.lower()
+
+
 def gguf_models(files: Iterable[str], tag: str | None = None) -> list[GgufModel]:
     """Companions, such as projectors and drafts, count only if there is nothing else or `tag` names one."""
     names = sorted((name for name in files if name.lower().endswith(".gguf")), key=str.lower)
-    main = [name for name in names if not _COMPANION.search(PurePosixPath(name).name)]
-    if tag and _COMPANION.search(PurePosixPath(tag).name):
-        main = names
+    main = [name for name in names if not _is_companion(name) or (tag and _is_named(name, tag))]
     groups: dict[tuple[str, int], list[str]] = {}
     for name in main or names:
         shard = SHARD_NAME.fullmatch(name)
