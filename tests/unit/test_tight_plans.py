@@ -144,6 +144,27 @@ def test_deterministic_answers_put_no_cpu_in_a_group_with_a_gpu(plan):
     assert len({session["group"] for session in sessions}) == len(sessions)
 
 
+def test_deterministic_answers_take_tensor_mode_only_by_name_and_say_when_they_are_of_one_split(plan):
+    def outcome(rig="2x3090", **options):
+        report = plan("gemma-3-27b", rig, context=4096, **options)
+        limits = [note.split(",")[0] for note in report["notes"] if "only of this very split" in note]
+        return report["split"] == "tensor", limits
+
+    assert outcome() == (True, []) and outcome(deterministic=True) == (False, [])
+    assert outcome(deterministic=True, split="tensor") == (True, ["in tensor mode"])
+    assert outcome("3060+4060", deterministic=True) == (False, ["on unlike devices"])
+
+
+def test_notes_name_only_causes_and_remedies_that_hold(plan):
+    def notes(name, rig, **options):
+        return " ".join(plan(name, rig, context=4096, **options)["notes"])
+
+    cached, short = (notes("Qwen3-VL-30B-A3B", rig, n_cpu_moe=22) for rig in ("3090", "b580"))
+    assert "as asked: the experts of 22 layers" in cached and "name only GPUs" in cached
+    assert "as asked and for lack of room on gpu0" in short and "name only GPUs" not in short
+    assert "spill" not in notes("MiniMax-M2", "strix-halo")
+
+
 @pytest.mark.parametrize("split", ["auto", "tensor"])
 def test_peer_transport_needs_no_list_of_devices(plan, split):
     report = plan("gemma-3-27b", "2x3060", transport="peer", split=split, context=4096)

@@ -120,6 +120,8 @@ class Offer:
         subsets = [by_speed[:count] for count in range(1, len(by_speed) + 1)] + [[name] for name in by_speed]
         linked = self._best_linked(profile)
         subsets += [linked[:count] for count in range(2, len(linked))]
+        # The bits of `tensor` follow the split, which changes when a device is lost.
+        modes = [mode for mode in Mode if not (mode is Mode.TENSOR and self.options.deterministic)]
         for subset in subsets if free else [by_speed]:
             for grouping in groupings:
                 groups: dict[Hashable, list[SessionSpec]] = {}
@@ -130,7 +132,7 @@ class Offer:
                     continue
                 # A CPU goes first: the embedding table is large and hardly read, and the head is read whole.
                 ordered = sorted(groups.values(), key=lambda group: free and group[0].device.kind != "cpu")
-                for mode in Mode if max(map(len, ordered)) > 1 else [Mode.ROW]:
+                for mode in modes if max(map(len, ordered)) > 1 else [Mode.ROW]:
                     yield Candidate(tuple(map(tuple, ordered)), mode, fastest_first=len(ordered) > 1)
 
     def _best_linked(self, profile: HardwareProfile) -> list[str]:

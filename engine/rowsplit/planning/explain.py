@@ -21,6 +21,7 @@ def explained(search: Search) -> Choice:
     model = search.model
     notes = [*(_reasons(search, choice, choice.candidate) if choice.candidate else ()), *choice.notes]
     notes += _host_resident(search, choice.fit)
+    notes += _limit_of_determinism(search, choice.fit)
     notes += _cost_of_streams(search, choice.fit)
     if (search.offer.options.context or 0) > model.trained_context:
         trained = f"{model.trained_context:,} tokens"
@@ -46,7 +47,9 @@ def _reasons(search: Search, choice: Choice, candidate: Candidate) -> Iterator[s
     ):
         held = dict(zip(used, (sizes.weight_bytes for sizes in fit.sizes(fit.limits)), strict=True))
         part = sum(held[name] for name in cpus) / sum(held.values())
-        yield f"{part:.0%} of the weights spill to {', '.join(cpus)}, for lack of room on {', '.join(gpus)}"
+        if part:
+            share = f"{part:.0%}" if part >= 0.01 else "under 1%"
+            yield f"{share} of the weights spill to {', '.join(cpus)}, for lack of room on {', '.join(gpus)}"
     if offer.is_auto and candidate.mode is Mode.TENSOR:
         yield "tensor mode is predicted to be clearly faster; --split row gives one device's bits"
 
@@ -72,7 +75,9 @@ def _host_resident(search: Search, fit: MemoryFit) -> Iterator[str]:
     kinds += ["the embedding"] * any(node.op == "embed" for node in nodes)
     size = size_text(sum(own.host_bytes for own in fit.sizes(fit.limits)))
     gpus = ", ".join(sessions[rank].name for rank in offloads)
-    why = "as asked" if search.offloader.is_forced else f"for lack of room on {gpus}"
+    is_asked = search.offloader.is_forced
+    causes = ["as asked"] * is_asked + [f"for lack of room on {gpus}"] * (not is_asked or matrices > 0)
+    why = " and ".join(causes)
     yield f"{size} of weights stay in {'pinned ' * (not unpinned)}host memory, {why}: {', '.join(kinds)}"
     if unpinned and search.offer.pinning:
         those = ", ".join(unpinned)
@@ -86,12 +91,20 @@ def _host_resident(search: Search, fit: MemoryFit) -> Iterator[str]:
             "a CPU helps if --devices allows it and --deterministic is left out"
         )
     if helpers := dict.fromkeys(offload.cpu.name for offload in offloads.values() if offload.cpu):
-        yield (
-            f"{', '.join(helpers)} takes part of the arithmetic on them, so the last bits can vary; "
-            "name only GPUs in --devices for the bits of the whole model on the GPU"
-        )
+        # With no cache, a GPU alone would fetch all experts for every token.
+        remedy = "; name only GPUs in --devices for the bits of the whole model on the GPU"
+        varies = f"{', '.join(helpers)} takes part of the arithmetic on them, so the last bits can vary"
+        yield varies + remedy * (not (unpinned and layers))
     else:
         yield "the GPU does all the arithmetic on them, so the bits are those of the whole model on the GPU"
+
+
+def _limit_of_determinism(search: Search, fit: MemoryFit) -> Iterator[str]:
+    sessions = fit.topology.sessions
+    is_summed = len(sessions) > 1 and fit.topology.request.mode is Mode.TENSOR
+    if search.offer.options.deterministic and (is_summed or len({s.device.label for s in sessions}) > 1):
+        cause = "in tensor mode" if is_summed else "on unlike devices"
+        yield f"{cause}, --deterministic keeps the bits only of this very split, not after losing a device"
 
 
 def _cost_of_streams(search: Search, fit: MemoryFit) -> Iterator[str]:
