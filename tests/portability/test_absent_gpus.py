@@ -137,24 +137,31 @@ def test_the_cuda_driver_compiles_only_what_it_refuses(layer_of_8b, tmp_path, mo
     assert set(driver.binaries.values()) == {b"afresh"}
 
 
-def test_every_kernel_for_amdgcn(need):
+@pytest.fixture
+def radeon(need):
     need(shutil.which("clang-15") and AMD_LIBRARIES.exists(), "clang-15 or rocm-device-libs")
-    radeon = replace(parse_target("intel:acm-g10").device, max_group_size=256, local_bytes=64 << 10)
-    command = [
-        "clang-15",
-        "-x",
-        "cl",
-        "-cl-std=CL1.2",
-        "-O3",
-        "-target",
-        "amdgcn-amd-amdhsa",
-        "-mcpu=gfx1030",
-    ]
-    command += [f"--rocm-device-lib-path={AMD_LIBRARIES}", "-S", "-o", "-", "-"]
+    return replace(parse_target("intel:acm-g10").device, max_group_size=256, local_bytes=64 << 10)
+
+
+def amd_assembly(kernel, radeon, *flags):
+    command = ["clang-15", "-x", "cl", "-cl-std=CL1.2", "-O3", "-target", "amdgcn-amd-amdhsa", *flags]
+    source = source_of(kernel, radeon)
+    done = subprocess.run([*command, "-S", "-o", "-", "-"], input=source, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_every_kernel_for_amdgcn(radeon):
     for kernel in kernel_sample(radeon):
-        done = subprocess.run(command, input=source_of(kernel, radeon), capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        assert f".amdhsa_kernel {kernel.entry}" in done.stdout
+        assembly = amd_assembly(kernel, radeon, "-mcpu=gfx1030", f"--rocm-device-lib-path={AMD_LIBRARIES}")
+        assert f".amdhsa_kernel {kernel.entry}" in assembly
+
+
+@pytest.mark.parametrize("chip", ["gfx1030", "gfx1100"])
+def test_a_radeon_multiplies_bytes_with_its_dot_product(radeon, chip):
+    kernel = next(k for k in kernel_sample(radeon) if k.entry == "matvec" and "Q4_K" in dict(k.defines))
+    # Debian's device library has no build for gfx1100.
+    assert "v_dot4" in amd_assembly(kernel, radeon, f"-mcpu={chip}", "-nogpulib")
 
 
 @pytest.mark.parametrize("entry", ["accepted", "refused"])
