@@ -255,6 +255,7 @@ class Queue:
             for step in steps:
                 if isinstance(step, Launch):
                     # Small kernels start long before their turn; a matmul lets none start before its own.
+                    # Attention counts as one but does, so a queue may have twice `most_waiting`.
                     waiting = 0 if step.kernel.large_local_bytes else waiting + 1
                     has_room = waiting == 0 or waiting % self._driver.most_waiting > 0
                     overlap = follows_kernel and has_room and self._driver.overlaps and stream is self._stream
