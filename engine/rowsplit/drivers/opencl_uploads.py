@@ -30,6 +30,9 @@ class Uploader:
         record_launches: Callable[[list[Launch]], Replay],
     ) -> Replay:
         def upload(queue: cl.CommandQueue, step: Upload, after: list[Any] | None = None) -> Any:
+            if step in self._uploads:
+                # Dropping the event would wait too, but stop every thread, such as the worker's heartbeat.
+                self._uploads[step].wait()
             data = host[step.source][step.offset_bytes :][: step.size_bytes]
             self._uploads[step] = cl._cl._enqueue_write_buffer(
                 queue, buffers[step.buffer], data, 0, after, False
