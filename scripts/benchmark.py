@@ -59,6 +59,8 @@ ROWS = {
         ("llama-1b-Q4_K_M", "cpu0", {"variant": "avx2"}, [PREFILL, DECODE]),
         ("llama-1b-Q4_K_M", "cpu0/2", {}, [DECODE]),
         ("smollm2-135m-Q8_0", "cpu0", {}, [PREFILL, DECODE]),
+        ("granite-1b-a400m-Q4_0", "cpu0", {}, [PREFILL, DECODE]),
+        ("granite-1b-a400m-Q4_0", "cpu0", {"variant": "avx2"}, [PREFILL, DECODE]),
     ],
 }
 
