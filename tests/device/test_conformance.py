@@ -1,28 +1,19 @@
 """The outside conformance models meet their tolerance, whole and split, in one prefill and token by token."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
 
+from conformance_models import FIRST, MORE, PATHS, ROOT, reference_of, tolerance_of
 from rowsplit import Engine
 from rowsplit.gguf.header import read_header
 
-ROOT = os.environ.get("ROWSPLIT_CONFORMANCE")
-FIRST, MORE = (
-    {path.stem: path for path in sorted(Path(ROOT, folder).glob("*.gguf"))} if ROOT else {}
-    for folder in ("models", "more/models")
-)
-PATHS = FIRST | MORE
 UNEVEN = {"tensor": ("@/2", "3,2"), "row": ("@/3", "3,1,2"), "layer": ("@/2", "2,3")}
 
 pytestmark = pytest.mark.skipif(not ROOT, reason="ROWSPLIT_CONFORMANCE is not set")
 
 
 def check(engine, name, batches=(None, 1)):
-    reference = np.load(PATHS[name].with_suffix(".npz"))
-    tolerance = 2e-3 if name.startswith("quant-") else 5e-4 if name in ("gemma4", "gpt-oss") else 1e-4
+    reference, tolerance = reference_of(name), tolerance_of(name)
     has_experts = any("_exps" in tensor for tensor in read_header(PATHS[name]).tensors)
     expected = reference["logits"].astype(float)
     for batch in batches:

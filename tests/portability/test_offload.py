@@ -3,11 +3,11 @@
 import os
 import signal
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 
+from conformance_models import PATHS, reference_of, tolerance_of
 from family_models import TINY, write_family
 from offloading import Machine, Placement
 from rowsplit import Engine
@@ -21,10 +21,6 @@ from rowsplit.runtime.calibrate.profiler import Profiler
 
 pytestmark = [pytest.mark.portability, pytest.mark.timeout(900)]
 
-MODELS = Path(os.environ.get("ROWSPLIT_CONFORMANCE", ""), "models")
-PATHS = {
-    path.stem: path for folder in (MODELS, MODELS.parent / "more/models") for path in folder.glob("*.gguf")
-}
 ON_GPU = os.environ.get("ROWSPLIT_TEST_DEVICE", "cpu0") != "cpu0"
 # The stand-in takes half a minute to compile a model, so there all of them run only on request.
 EVERY_MODEL = ON_GPU or "ROWSPLIT_TEST_ALL" in os.environ
@@ -49,7 +45,7 @@ WITH_CPU = {
 
 @pytest.fixture
 def machine(target, under, need):
-    need(MODELS.is_dir(), "ROWSPLIT_CONFORMANCE")
+    need(PATHS, "ROWSPLIT_CONFORMANCE")
     if not ON_GPU:
         under("pocl")
     return Machine(target)
@@ -57,8 +53,7 @@ def machine(target, under, need):
 
 def checked_logits(engine, name):
     """In a large step, token by token, in small steps, and in a large one again with the cache in use."""
-    reference = np.load(PATHS[name].with_suffix(".npz"))
-    tolerance = 2e-3 if name.startswith("quant-") else 5e-4 if name in ("gemma4", "gpt-oss") else 1e-4
+    reference, tolerance = reference_of(name), tolerance_of(name)
     found = [engine.logits(reference["tokens"].tolist(), batch=batch) for batch in (None, 1, 7, None)]
     for logits in found:
         expected = reference["logits"].astype(float)
@@ -142,7 +137,7 @@ def test_a_killed_worker_comes_back_with_its_host_weights(machine, name):
 def test_a_planned_placement_allocates_what_it_shows_and_keeps_the_bits(machine, monkeypatch):
     # Measuring the stand-in's kernels would take minutes.
     monkeypatch.setattr(Profiler, "measure_devices", lambda *_: False)
-    path, options = MODELS / "qwen3moe.gguf", {"devices": "gpu0", "driver": machine.target.driver, **SIZES}
+    path, options = PATHS["qwen3moe"], {"devices": "gpu0", "driver": machine.target.driver, **SIZES}
     with machine.present():
         report = dry_run(build_model(read_header(path)), Options(cpu_moe=True, **options))
         with Engine(path, cpu_moe=True, **options) as engine:

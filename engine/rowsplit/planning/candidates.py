@@ -12,7 +12,7 @@ from rowsplit.device import Survey
 from rowsplit.device_spec import host_of
 from rowsplit.options import Options
 from rowsplit.planning.hardware import HardwareProfile
-from rowsplit.planning.sessions import SessionSpec, session_specs
+from rowsplit.planning.sessions import SessionSpec, are_alike, session_specs
 from rowsplit.planning.topology import build_topology
 from rowsplit_partition.plan import Mode
 
@@ -66,7 +66,7 @@ class Offer:
         self.is_auto = options.split == "auto" and len(offered) > 1
         """Whether the planner chooses the devices and the mode."""
         self.is_settled = len(self.sessions) == 1 or bool(options.shares and not self.is_auto)
-        self.by_units = not self.is_auto and len({session.device.label for session in given.sessions}) == 1
+        self.by_units = not self.is_auto and are_alike(given.sessions)
         """Whether the named devices are all of one model, so that their units give the ratio."""
 
     @property

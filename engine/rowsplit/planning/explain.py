@@ -12,6 +12,7 @@ from rowsplit.planning.memory_budget import size_text
 from rowsplit.planning.memory_fit import DEFAULT_CONTEXTS, MemoryFit
 from rowsplit.planning.offload import can_offload
 from rowsplit.planning.search import Choice, Search
+from rowsplit.planning.sessions import are_alike
 from rowsplit_partition.plan import Mode
 
 
@@ -75,9 +76,9 @@ def _host_resident(search: Search, fit: MemoryFit) -> Iterator[str]:
     kinds += ["the embedding"] * any(node.op == "embed" for node in nodes)
     size = size_text(sum(own.host_bytes for own in fit.sizes(fit.limits)))
     gpus = ", ".join(sessions[rank].name for rank in offloads)
-    is_asked = search.offloader.is_forced
-    causes = ["as asked"] * is_asked + [f"for lack of room on {gpus}"] * (not is_asked or matrices > 0)
-    why = " and ".join(causes)
+    why = f"for lack of room on {gpus}"
+    if search.offloader.is_forced:
+        why = f"as asked and {why}" if matrices else "as asked"
     yield f"{size} of weights stay in {'pinned ' * (not unpinned)}host memory, {why}: {', '.join(kinds)}"
     if unpinned and search.offer.pinning:
         those = ", ".join(unpinned)
@@ -94,7 +95,7 @@ def _host_resident(search: Search, fit: MemoryFit) -> Iterator[str]:
         # With no cache, a GPU alone would fetch all experts for every token.
         remedy = "; name only GPUs in --devices for the bits of the whole model on the GPU"
         varies = f"{', '.join(helpers)} takes part of the arithmetic on them, so the last bits can vary"
-        yield varies + remedy * (not (unpinned and layers))
+        yield varies if unpinned and layers else varies + remedy
     else:
         yield "the GPU does all the arithmetic on them, so the bits are those of the whole model on the GPU"
 
@@ -102,7 +103,7 @@ def _host_resident(search: Search, fit: MemoryFit) -> Iterator[str]:
 def _limit_of_determinism(search: Search, fit: MemoryFit) -> Iterator[str]:
     sessions = fit.topology.sessions
     is_summed = len(sessions) > 1 and fit.topology.request.mode is Mode.TENSOR
-    if search.offer.options.deterministic and (is_summed or len({s.device.label for s in sessions}) > 1):
+    if search.offer.options.deterministic and (is_summed or not are_alike(sessions)):
         cause = "in tensor mode" if is_summed else "on unlike devices"
         yield f"{cause}, --deterministic keeps the bits only of this very split, not after losing a device"
 

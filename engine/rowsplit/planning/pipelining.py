@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from rowsplit.planning.memory_fit import MemoryFit
 from rowsplit.planning.prediction import Predictor
+from rowsplit.planning.sessions import are_alike
 from rowsplit.planning.topology import Topology
 from rowsplit_partition.graph import Graph, ValueKind
 
@@ -20,7 +21,7 @@ def evened(topology: Topology, graph: Graph, capacities: Mapping[str, float]) ->
     """A ratio counts bytes, but the embedding table is no work, so the first group takes that on top."""
     request, sessions = topology.request, topology.sessions
     groups = [active for group in request.groups if (active := request.active(group))]
-    if len(groups) == 1 or len({session.device.label for session in sessions}) > 1:
+    if len(groups) == 1 or not are_alike(sessions):
         return topology
     weights = {value for node in graph.nodes for value in node.held if value.kind is ValueKind.WEIGHT}
     tables = (node.held[0] for node in graph.nodes if node.op == "embed" and node.layer < 0)

@@ -32,6 +32,11 @@ class SessionSpec:
     """The number of cores that the slices divided."""
 
 
+def are_alike(sessions: Sequence[SessionSpec]) -> bool:
+    """Whether their devices are all of one model."""
+    return len({session.device.label for session in sessions}) == 1
+
+
 def session_specs(spec: Spec, found: Survey) -> list[SessionSpec]:
     """One for each name, in the spec's order."""
     devices = {device.name: device for device in found.devices}

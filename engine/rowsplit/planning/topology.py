@@ -9,7 +9,7 @@ from rowsplit.errors import InputError
 from rowsplit.lower.exchanges import Transport
 from rowsplit.lower.offload.spec import Offload
 from rowsplit.options import Options, counted
-from rowsplit.planning.sessions import SessionSpec, choose_transport, session_specs
+from rowsplit.planning.sessions import SessionSpec, are_alike, choose_transport, session_specs
 from rowsplit_partition.plan import Mode, PlanRequest
 
 STEP_TOKENS = 512
@@ -50,7 +50,7 @@ def build_topology(options: Options, found: Survey, without: Collection[str] = (
     """`without` names sessions to leave out."""
     spec = options.spec or _default_spec(options, found, without)
     sessions = session_specs(spec, _with_lost(found, without))
-    alike = len({session.device.label for session in sessions}) == 1
+    alike = are_alike(sessions)
     shares = options.shares or [float(session.device.units if alike else 1) for session in sessions]
     if len(shares) != len(sessions):
         raise InputError(
