@@ -152,6 +152,7 @@ def test_deterministic_answers_take_tensor_mode_only_by_name_and_say_when_they_a
 
     assert outcome() == (True, []) and outcome(deterministic=True) == (False, [])
     assert outcome(deterministic=True, split="tensor") == (True, ["in tensor mode"])
+    assert outcome(deterministic=True, split="tensor", devices="gpu0,gpu1") == (False, [])
     assert outcome("3060+4060", deterministic=True) == (False, ["on unlike devices"])
 
 

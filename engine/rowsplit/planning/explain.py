@@ -102,7 +102,7 @@ def _host_resident(search: Search, fit: MemoryFit) -> Iterator[str]:
 
 def _limit_of_determinism(search: Search, fit: MemoryFit) -> Iterator[str]:
     sessions = fit.topology.sessions
-    is_summed = len(sessions) > 1 and fit.topology.request.mode is Mode.TENSOR
+    is_summed = len(sessions) > len(fit.topology.groups) and fit.topology.request.mode is Mode.TENSOR
     if search.offer.options.deterministic and (is_summed or not are_alike(sessions)):
         cause = "in tensor mode" if is_summed else "on unlike devices"
         yield f"{cause}, --deterministic keeps the bits only of this very split, not after losing a device"
