@@ -105,7 +105,11 @@ PUBLISHED |= {
         **{"latent": (0, 512, 128), "dense": 1, "shared": 2, "parts": "joined"},
         keys=_router(1, 1.0) | _yarn(40.0, 4096, 0.0707),
     ),
-    "Kimi-K2": replace(_V3, heads=64, vocab=163840, experts=(384, 8, 2048), dense=1, keys=_router(2, 2.827)),
+    "Kimi-K2": replace(
+        _V3,
+        **{"heads": 64, "vocab": 163840, "experts": (384, 8, 2048), "dense": 1},
+        keys=_router(2, 2.827) | _yarn(32.0, 4096, 0.1) | {"rope.scaling.yarn_beta_fast": 1.0},
+    ),
     "GLM-4.7-Flash": replace(
         Shape("deepseek2", 47, 2048, 10240, 20, 1, 256, 154880, 0, False, 64, (64, 4, 1536)),
         **{
@@ -140,6 +144,7 @@ PUBLISHED |= {
     "Qwen3-Next-80B-A3B": Shape(
         "qwen3next", 48, 2048, 512, 16, 2, 256, 151936, 0, False, 64, (512, 10, 512), (32, 16, 128)
     ),
+    "Qwen3-VL-8B": Shape("qwen3vl", 36, 4096, 12288, 32, 8, 128, 151936, tied=False, parts="head_norms"),
     "Qwen3-VL-30B-A3B": Shape(
         "qwen3vlmoe", 48, 2048, 768, 32, 4, 128, 151936, 0, False, 0, (128, 8, 768), parts="head_norms"
     ),

@@ -197,6 +197,7 @@ def _scaled(s, unit, **more):
         s.keys[f"rope.scaling.{key}"] for key in ("factor", "original_context_length", "yarn_log_multiplier")
     )
     scales = dict.fromkeys(("mscale", "mscale_all_dim"), weight * unit)
+    more["beta_fast"] = s.keys.get("rope.scaling.yarn_beta_fast", 32.0)
     return _rope(
         1e4, rope_type="yarn", factor=factor, original_max_position_embeddings=original, **scales, **more
     )
@@ -214,11 +215,11 @@ def minimax():
     return s, _config("minimax_m2", s, rope_parameters=_rope(1e4, partial_rotary_factor=0.5), **more), {}, {}
 
 
-def qwen3_vl():
-    s = narrowed("Qwen3-VL-30B-A3B", layers=2, tied=True)
-    more = _experts(s, "num_experts num_experts_per_tok moe_intermediate_size")
+def qwen3_vl(name, model_type):
+    s = narrowed(name, layers=2, tied=True)
+    more = _experts(s, "num_experts num_experts_per_tok moe_intermediate_size") if s.experts[0] else {}
     rope = _rope(1e4, mrope_section=[24, 20, 20], mrope_interleaved=True)
-    return s, _config("qwen3_vl_moe_text", s, rope_parameters=rope, **more), {}, {}
+    return s, _config(model_type, s, rope_parameters=rope, **more), {}, {}
 
 
 def parallel(name, heads, kv_heads):
@@ -242,6 +243,7 @@ CASES = {
         parts="",
         keys=PUBLISHED["DeepSeek-V2-Lite"].keys | _GROUPED,
     ),
+    "Kimi-K2": lambda: routed("Kimi-K2", "deepseek_v3", heads=2, latent=(96, 512, 128)),
     "GLM-4.7-Flash": lambda: routed("GLM-4.7-Flash", "glm4_moe_lite", heads=5, latent=(96, 512, 256)),
     "DeepSeek-V4-Flash": deepseek4,
     "Qwen3.8-Flash-Next": qwen4exp,
@@ -250,7 +252,8 @@ CASES = {
     "MiniMax-M2": minimax,
     "Ministral-3-8B": ministral,
     "Qwen3-Next-80B-A3B": lambda: qwen35("Qwen3-Next-80B-A3B"),
-    "Qwen3-VL-30B-A3B": qwen3_vl,
+    "Qwen3-VL-8B": lambda: qwen3_vl("Qwen3-VL-8B", "qwen3_vl_text"),
+    "Qwen3-VL-30B-A3B": lambda: qwen3_vl("Qwen3-VL-30B-A3B", "qwen3_vl_moe_text"),
     "phi-2, fused": lambda: parallel("phi-2", 4, 4),
     "falcon-40b": lambda: parallel("falcon-40b", 8, 2),
     "gemma-3-1b": lambda: gemma3("gemma-3-1b", 6),
@@ -299,8 +302,9 @@ def model_of(name):
     config = transformers.AutoConfig.for_model(**settings)
     if "_vl_" in config.model_type:
         # The text part alone has no class with a head, so it borrows that of the same model without vision.
+        without_vision = config.model_type.replace("_vl", "").removesuffix("_text")
         model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(**settings | {"model_type": "qwen3_moe"})
+            transformers.AutoConfig.for_model(**settings | {"model_type": without_vision})
         )
         model.model = transformers.AutoModel.from_config(config, attn_implementation="eager")
     else:

@@ -41,7 +41,7 @@ def tensors(s):
     return {name if name.endswith(ended) else f"{name}.weight": shape for name, shape in found.items()}
 
 
-_BY_PARTS = ("deepseek2", "falcon", "glm4moe", "minimax-m2", "mistral3", "phi2", "qwen3vlmoe")
+_BY_PARTS = ("deepseek2", "falcon", "glm4moe", "minimax-m2", "mistral3", "phi2", "qwen3vl", "qwen3vlmoe")
 
 
 def _by_parts(s, layer):
