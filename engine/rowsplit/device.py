@@ -26,8 +26,8 @@ class Device:
     sm: int = 0
     """NVIDIA's compute capability, such as 90; 0 rules out every NVIDIA-only kernel."""
     features: tuple[str, ...] = ()
-    """Of a CPU: `clang` where kernels may use Clang's builtins, then `avx2`, `avx512`, `avx512vnni` and
-    `x86_linux`. Of a GPU under OpenCL: `integer_dot`, and `dp4a` if that is NVIDIA's."""
+    """Of a CPU: `clang` where kernels may use Clang's builtins, then `avx2`, `avx512`, `avx512vnni`,
+    `avx512vbmi` and `x86_linux`. Of a GPU under OpenCL: `integer_dot`, and `dp4a` if that is NVIDIA's."""
     runtime: str = ""
     """The driver's name and version."""
     address: tuple[int, ...] = ()

@@ -117,7 +117,7 @@ def _support(
 
 
 def _line(result: Verdict | OpTiming) -> str:
-    what = f"{result.device} {result.variant:<10} {result.op:<9} {result.type:<7}{result.case:<38}"
+    what = f"{result.device} {result.variant:<10} {result.op:<9} {result.type:<7} {result.case:<38}"
     if isinstance(result, OpTiming):
         rates = f"{result.bytes_per_second / 1e9:9.1f} GB/s {result.flops_per_second / 1e9:11.1f} GFLOP/s"
         return f"{what} {result.rows:4} rows {result.seconds * 1e6:10.1f} us {rates}"

@@ -106,7 +106,9 @@ def cpu_features() -> tuple[str, ...]:
     if {"avx2", "fma", "f16c"} <= flags:
         found.append("avx2")
         if {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= flags:
-            found += ["avx512", "avx512vnni"] if "avx512_vnni" in flags else ["avx512"]
+            found.append("avx512")
+            if "avx512_vnni" in flags:
+                found += ["avx512vnni", "avx512vbmi"] if "avx512vbmi" in flags else ["avx512vnni"]
     return tuple(found)
 
 

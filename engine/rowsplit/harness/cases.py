@@ -22,7 +22,7 @@ def _variants(device: Device) -> Iterator[tuple[str, Device]]:
     if not device.runs_kernels:
         yield "reference", device
     elif device.kind == "cpu":
-        for feature in ("avx512vnni", "avx512", "avx2"):
+        for feature in ("avx512vbmi", "avx512vnni", "avx512", "avx2"):
             if feature in device.features:
                 yield feature, device
                 device = replace(device, features=tuple(name for name in device.features if name != feature))

@@ -6,12 +6,12 @@ with an unsigned code; a float type is treated as blocks of one group.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rowsplit.quant import tables
 from rowsplit.quant.nvfp4 import e4m3_floats
 
 GROUP = 32
@@ -68,7 +68,6 @@ class Format:
         return 2 if self.name == "F16" and device_unit_bytes == 4 else device_unit_bytes
 
 
-_GRID_WORDS = {"IQ3_S": 512, "IQ3_XXS": 256, "IQ2_S": 1024, "IQ2_XS": 512, "IQ2_XXS": 256, "IQ1_S": 2048}
 _IQ3_S_ORDER = ((2, 66), (74, 106), (66, 74), (106, 110), (0, 2))
 
 
@@ -117,8 +116,11 @@ FORMATS = {
 def decoder_files(formats: Iterable[Format]) -> tuple[str, ...]:
     """What a kernel includes, after its own definition of `block`, in order to read these formats."""
     used = set(formats)
-    names = ["look_up"] * any(entry.table for entry in used) + sorted(entry.name.lower() for entry in used)
-    return tuple(f"rowsplit/quant/blocks/{name}.cl" for name in ("fields", *names, "decode"))
+    shared = (
+        ["fields"] + ["look_up"] * any(entry.table for entry in used) + ["grid"] * bool(_with_grids(used))
+    )
+    names = sorted(entry.name.lower() for entry in used)
+    return tuple(f"rowsplit/quant/blocks/{name}.cl" for name in (*shared, *names, "decode"))
 
 
 def decoder_defines(formats: Iterable[Format], device_unit_bytes: int) -> dict[str, Any]:
@@ -130,9 +132,9 @@ def decoder_defines(formats: Iterable[Format], device_unit_bytes: int) -> dict[s
         packed = bytes((*fields, entry.has_minimum, entry.unit_bytes(device_unit_bytes), number))
         defines[entry.name] = f"{int.from_bytes(packed, 'little'):#x}L"
         if entry.table:
-            defines[f"{entry.name}_TABLE"] = _table_words(entry)
+            defines[f"{entry.name}_TABLE"] = tables.words(entry.table, entry.zero)
         if entry.name.startswith("IQ2"):
-            defines[f"{entry.name}_IN_ORDER"] = _words_in_order(entry)
+            defines[f"{entry.name}_IN_ORDER"] = tables.words_in_order(entry.table)
     for macro, quantized in (("QUANTIZED_FORMATS(X)", True), ("FLOAT_FORMATS(X)", False)):
         defines[macro] = " ".join(f"X({e.name}, {e.name.lower()})" for e in used if e.quantized == quantized)
     return defines
@@ -140,47 +142,23 @@ def decoder_defines(formats: Iterable[Format], device_unit_bytes: int) -> dict[s
 
 def local_grids(formats: Iterable[Format], room_bytes: int) -> tuple[dict[str, Any], int]:
     """The defines with which a CUDA kernel keeps the formats' grids in local memory, and their bytes."""
-    names = sorted({entry.name for entry in formats if entry.table in _GRID_WORDS})
-    size_bytes = sum(4 * _GRID_WORDS[FORMATS[name].table] for name in names)
+    used = _with_grids(formats)
+    size_bytes = sum(4 * tables.GRID_WORDS[entry.table] for entry in used)
     if not 0 < size_bytes <= room_bytes:
         return {}, 0
     copies = 32 if 32 * size_bytes <= room_bytes else 1
-    listed = " ".join(f"X({name.lower()})" for name in names)
+    listed = " ".join(f"X({entry.name.lower()})" for entry in used)
     return {"GRID_COPIES": copies, "GRID_FORMATS(X)": listed}, copies * size_bytes
 
 
-def _table_codes(entry: Format) -> NDArray[np.uint8]:
-    """The table as codes, four to a word. A factor that all values share is left to the decoder's scale.
-
-    A grid with eight weights to an entry has only three values, and takes a word for each entry: the low
-    nibbles say which of them the first four weights have, and the high nibbles the others.
-    """
-    import gguf
-
-    kind = getattr(gguf.quants, entry.table)
-    kind.init_grid()
-    values = np.array(kind.kvalues if kind.grid is None else kind.grid).astype(int).reshape(-1)
-    if kind.grid is not None and kind.grid.shape[-1] == 8:
-        ranks = np.searchsorted(np.unique(values), values).reshape(-1, 2, 4)
-        codes = ranks[:, 0] | ranks[:, 1] << 4
-    else:
-        codes = values // np.gcd.reduce(values) + entry.zero
-    return np.asarray(codes, np.uint8).reshape(-1, 4)
+def grids_in_planes(formats: Iterable[Format]) -> dict[str, Any]:
+    """The defines with which a CPU that has AVX-512 VBMI looks the formats' grids up without gathers."""
+    grids = {f"{entry.name}_TABLE": tables.planes(entry.table, entry.zero) for entry in _with_grids(formats)}
+    return {"VBMI": 1, **grids} if grids else {}
 
 
-@cache
-def _table_words(entry: Format) -> str:
-    return ", ".join(f"{word:#x}u" for word in _table_codes(entry).view("<u4")[:, 0])
-
-
-@cache
-def _words_in_order(entry: Format) -> str:
-    """An IQ2 grid with weight n in nibble n. Where the eighth sign is implied, bit 30 evens the set bits."""
-    codes = _table_codes(entry).astype(np.uint32)
-    words = (np.hstack([codes & 15, codes >> 4]) << np.arange(0, 32, 4)).sum(axis=1)
-    if entry.name != "IQ2_S":
-        words |= (np.bitwise_count(words) & 1).astype(words.dtype) << 30
-    return ", ".join(f"{word:#x}u" for word in words)
+def _with_grids(formats: Iterable[Format]) -> list[Format]:
+    return sorted({entry for entry in formats if entry.table in tables.GRID_WORDS}, key=lambda e: e.name)
 
 
 def dequantize(rows: NDArray[np.uint8], type_name: str) -> NDArray[np.float32]:

@@ -5,9 +5,9 @@ GRID(iq1_m_grid, IQ1_M_TABLE)
 
 INLINE word iq1_m_codes(const format f, const block b, const int group, const int side, const int quad) {
   const int eight = 2 * side + (quad >> 1);
-  const word nibble = word_at(f, b, 32 + 4 * (group >> 1)) >> (16 * (group & 1) + 4 * eight);
-  const word index = word_at(f, b, 4 * group) >> 8 * eight & 255u | (nibble & 7u) << 8;
-  return iq1_codes(look_up_grid(iq1_m_grid, index), nibble >> 3, quad);
+  const word nibbles = word_at(f, b, 32 + 4 * (group >> 1)) >> 16 * (group & 1);
+  const word entry = look_up_one_of_four(iq1_m_grid, word_at(f, b, 4 * group), nibbles, 4, 3, eight);
+  return iq1_codes(entry, nibbles >> (4 * eight + 3), quad);
 }
 
 INLINE real iq1_m_scale(const format f, const block b, const int group, const int side) {

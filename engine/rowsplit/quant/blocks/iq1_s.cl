@@ -6,8 +6,7 @@ GRID(iq1_s_grid, IQ1_S_TABLE)
 INLINE word iq1_s_codes(const format f, const block b, const int group, const int side, const int quad) {
   const int eight = 2 * side + (quad >> 1);
   const word bits = word_at(f, b, 32 + 4 * (group >> 1)) >> 16 * (group & 1);
-  const word index = word_at(f, b, 4 * group) >> 8 * eight & 255u | (bits >> 3 * eight & 7u) << 8;
-  return iq1_codes(look_up_grid(iq1_s_grid, index), bits >> 15, quad);
+  return iq1_codes(look_up_one_of_four(iq1_s_grid, word_at(f, b, 4 * group), bits, 3, 3, eight), bits >> 15, quad);
 }
 
 INLINE real iq1_s_scale(const format f, const block b, const int group, const int side) {

@@ -9,7 +9,15 @@ GRID(iq2_xs_grid, IQ2_XS_TABLE)
 
 INLINE word iq2_xs_codes(const format f, const block b, const int group, const int side, const int quad) {
   const word bits = word_at(f, b, 8 * group + 4 * side) >> 16 * (quad >> 1);
-  return iq2_codes(f, look_up_grid(iq2_xs_grid, bits & 511u), bits >> 9, 7, quad);
+#if VBMI
+  // The two sides' indices, in turns.
+  const word first = word_at(f, b, 8 * group), second = word_at(f, b, 8 * group + 4);
+  const word lows = first & 0x00ff00ffu | second << 8 & 0xff00ff00u, highs = first >> 8 & 0x00ff00ffu | second & 0xff00ff00u;
+  const word entry = look_up_one_of_four(iq2_xs_grid, lows, highs, 8, 1, side + (quad & 2));
+#else
+  const word entry = look_up_grid(iq2_xs_grid, bits & 511u);
+#endif
+  return iq2_codes(f, entry, bits >> 9, 7, quad);
 }
 
 INLINE real iq2_xs_scale(const format f, const block b, const int group, const int side) {

@@ -3,6 +3,7 @@
 from rowsplit.ops.common.launch_context import LANES, LaunchContext, kernel
 from rowsplit.ops.matmul.common.problem import MatmulProblem
 from rowsplit.program import Kernel, Launch
+from rowsplit.quant.formats import grids_in_planes
 
 GROUPS_PER_CORE = 4
 """More groups than cores, so that a core that is interrupted holds nobody up."""
@@ -18,7 +19,9 @@ def launches(ctx: LaunchContext, problem: MatmulProblem) -> list[Launch]:
     device = ctx.device
     own = ("matmul/cpu/dot_products.cl", "matmul/cpu/matmul.cl")
     files = (*LANES, *problem.files("matmul/cpu/block_in_lanes.cl"), *own)
-    defines = problem.defines()
+    defines = problem.defines() | (
+        grids_in_planes(problem.formats) if "avx512vbmi" in device.features else {}
+    )
 
     def entry(name: str) -> Kernel:
         return kernel(name, *files, group_size=1, **defines)
