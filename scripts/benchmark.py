@@ -39,7 +39,9 @@ ROWS = {
         (EIGHT_B, "gpu0", {}, [USUAL, DEEP, DEEPER, FOUR, EIGHT, MANY, CROWD]),
         (EIGHT_B, "gpu0", {"kv_type": "q8_0"}, [BenchSpec(prompt=32000, generate=0)]),
         (EIGHT_B, "gpu0", {"deterministic": True}, [USUAL, DEEP, MANY]),
+        (EIGHT_B, "gpu0", {"driver": "opencl"}, [USUAL]),
         (EIGHT_B, "gpu0", {"variant": "sm_86"}, [USUAL]),
+        (EIGHT_B, "gpu0", {"variant": "sm_75"}, [USUAL]),
         (EIGHT_B, "gpu0", {"variant": "portable", "driver": "opencl"}, [USUAL]),
         (EIGHT_B, "gpu0/2", {}, [LONG]),
         (EIGHT_B, "gpu0/2", {"transport": "peer"}, [LONG]),
@@ -50,7 +52,7 @@ ROWS = {
         ("llama-8b-Q8_0", "gpu0", {}, [USUAL]),
         ("llama-1b-Q4_K_M", "gpu0", {}, [USUAL, MANY]),
         ("qwen3-30b-a3b-Q4_K_M", "gpu0", {}, [USUAL, FOUR, MANY]),
-        ("qwen3.5-9b-Q4_K_M", "gpu0", {}, [USUAL]),
+        ("qwen3.5-9b-Q4_K_M", "gpu0", {}, [USUAL, MANY]),
         ("glm-4.7-flash-Q4_K_M", "gpu0", {}, [USUAL]),
     ],
     "cpu": [

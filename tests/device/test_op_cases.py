@@ -14,6 +14,7 @@ from rowsplit.harness.check import check_buckets, check_cases
 from rowsplit.ops.registry import OPS
 from rowsplit.options import Options
 from rowsplit.quant.formats import FORMATS
+from rowsplit.quant.tables import GRID_WORDS
 from rowsplit.runtime.launch.host_survey import find_devices
 from rowsplit_partition.chunks import Range
 from rowsplit_partition.planner import make_plan, with_transfers
@@ -52,7 +53,7 @@ def test_every_case_on_the_best_variant_whole_and_split(device, part):
     assert not report, report
 
 
-@pytest.mark.parametrize("place", [1, 2, 3, 4])
+@pytest.mark.parametrize("place", [1, 2, 3, 4, 5])
 def test_a_sample_on_a_lesser_variant(device, place):
     names = list(variants(device))
     if place >= len(names):
@@ -62,6 +63,14 @@ def test_a_sample_on_a_lesser_variant(device, place):
     pools.append([case for case in CASES if case.op not in ("matmul", "attention")])
     sample = [pool[(SAMPLE + 2 + 2 * place) % len(pool)] for pool in pools]
     report = failures(device, names[place], sample, lambda _: ())
+    assert not report, report
+
+
+@pytest.mark.portability
+def test_every_grid_on_the_best_variant_that_gathers(device):
+    variant = next(name for name in variants(device) if name != "avx512vbmi")
+    cases = [case for case in CASES if case.op == "matmul" and FORMATS[case.type_name].table in GRID_WORDS]
+    report = failures(device, variant, cases, lambda _: ())
     assert not report, report
 
 

@@ -66,6 +66,12 @@ def test_a_head_that_cannot_run_is_passed_over_unless_it_was_asked_for(write):
         assert built(path).head is None and words in refusal(lambda path=path: built(path, draft="mtp"))
 
 
+@pytest.mark.parametrize("name", ["deepseek4", "qwen4exp", "gemma3"])
+def test_a_family_whose_heads_do_not_run_is_not_told_to_fetch_one(write, name):
+    words = refusal(lambda: built(write(name, TINY[name]), draft="mtp"))
+    assert f"no multi-token prediction head for the architecture {name}" in words and ".gguf" not in words
+
+
 @pytest.mark.parametrize(
     ("head", "words"),
     [

@@ -109,7 +109,7 @@ def cpu_features() -> tuple[str, ...]:
             found.append("avx512")
             if "avx512_vnni" in flags:
                 found += ["avx512vnni", "avx512vbmi"] if "avx512vbmi" in flags else ["avx512vnni"]
-    return tuple(found)
+    return (*found, *["amd"] * (_cpu_info().get("vendor_id") == "AuthenticAMD"))
 
 
 def _cpu_info() -> dict[str, str]:

@@ -8,7 +8,7 @@ from rowsplit.gguf.header import Header
 from rowsplit.gguf.token_types import TokenType
 from rowsplit.models.mtp import has_head, is_only_a_head, mismatch
 from rowsplit.models.pooling import pooling_of
-from rowsplit.models.registry import Model, build_model
+from rowsplit.models.registry import WITH_HEADS, Model, build_model
 from rowsplit.options import Options
 
 _MOST_PADDING = 512
@@ -42,6 +42,11 @@ def _with_head(model: Model, header: Header, head: Header, options: Options) -> 
             if has_head(head) and not pooling_of(header):
                 return replace(build_model(header, options.kv_type, options.context, head), fallback=model)
         return model
+    if header.architecture not in WITH_HEADS:
+        raise InputError(
+            f"rowsplit runs no multi-token prediction head for the architecture {header.architecture}; "
+            "name a smaller model of the same family with --draft, or give --draft ngram."
+        )
     if not has_head(head):
         raise InputError(
             f"{header.path.name} has no multi-token prediction head, and no mtp-*.gguf beside it fits; "

@@ -51,6 +51,8 @@ ARCHITECTURES: Mapping[str, Callable[[Decoder], Graph]] = {
     "qwen35moe": qwen35.qwen35,
     "qwen4exp": qwen4exp.qwen4exp,
 }
+WITH_HEADS = ("deepseek2", "gemma4", "glm4moe", "qwen3next", "qwen35", "qwen35moe")
+"""The architectures whose multi-token prediction heads can run."""
 
 
 @dataclass(frozen=True)

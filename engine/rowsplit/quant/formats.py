@@ -151,10 +151,18 @@ def local_grids(formats: Iterable[Format], room_bytes: int) -> tuple[dict[str, A
     return {"GRID_COPIES": copies, "GRID_FORMATS(X)": listed}, copies * size_bytes
 
 
-def grids_in_planes(formats: Iterable[Format]) -> dict[str, Any]:
+def alternating_sides(formats: Iterable[Format]) -> dict[str, Any]:
+    """The define with which an NVIDIA kernel leaves looked-up nibbles in order; see blocks/format.cl."""
+    names = sorted({e.name for e in formats if e.table in ("IQ4_NL", "MXFP4") and e.scales_per_group == 1})
+    return {"SIDES_ALTERNATE(f)": f"({' || '.join(f'(f) == {name}' for name in names)})"} if names else {}
+
+
+def grids_in_planes(formats: Iterable[Format], most_entries: int) -> dict[str, Any]:
     """The defines with which a CPU that has AVX-512 VBMI looks the formats' grids up without gathers."""
-    grids = {f"{entry.name}_TABLE": tables.planes(entry.table, entry.zero) for entry in _with_grids(formats)}
-    return {"VBMI": 1, **grids} if grids else {}
+    used = _with_grids(formats)
+    if not 0 < max((tables.GRID_WORDS[entry.table] for entry in used), default=0) <= most_entries:
+        return {}
+    return {"VBMI": 1} | {f"{entry.name}_TABLE": tables.planes(entry.table, entry.zero) for entry in used}
 
 
 def _with_grids(formats: Iterable[Format]) -> list[Format]:

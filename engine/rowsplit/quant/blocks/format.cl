@@ -18,6 +18,12 @@ typedef long format;
 // Q4_K's odd groups are in high nibbles. Shifted up by so many bits again, their codes take one instruction less.
 #define RAISED_BITS(f, group) (NVIDIA && CODE_BITS(f) == 4 && BLOCK_GROUPS(f) == 8 ? (group) % 2 * 4 : 0)
 
+// A kernel may ask for some formats' codes in the order of their nibbles, in which the two sides take turns. Quad q of side 0
+// then has the first two weights of both sides' quad q, and that of side 1 has the last two.
+#ifndef SIDES_ALTERNATE
+#define SIDES_ALTERNATE(f) false
+#endif
+
 // The size of the interleaved unit that holds a byte.
 INLINE int unit_at(const format f, const int offset) {
   if (offset < (BLOCK_BYTES(f) & -UNIT_BYTES(f))) return UNIT_BYTES(f);

@@ -84,15 +84,25 @@ INLINE word look_up_one_of_four(GRID_SPACE uint *grid, const word lows, const wo
 #endif
 }
 
-// The entry that byte `which` of `indices` picks.
-INLINE word look_up_by_byte(GRID_SPACE uint *grid, const word indices, const int which) {
+// The entry whose index is byte `low` of `lows`, below the `field`-th `bits` bits of byte `high` of `highs`.
+INLINE word look_up_by_bytes(GRID_SPACE uint *grid, const word lows, const int low, const word highs, const int high, const int bits,
+                             const int field) {
 #if GRID_COPIES
-  // One dot product picks the byte, scales it and adds the address.
-  const uint first = (uint)__cvta_generic_to_shared(grid + local_id() % GRID_COPIES);
-  return *(const uint *)__cvta_shared_to_generic(__dp4a(indices, 4u * GRID_COPIES << 8 * which, first));
+  // A dot product picks a byte, scales it and adds the address.
+  uint at = __dp4a(lows, 4u * GRID_COPIES << 8 * low, (uint)__cvta_generic_to_shared(grid + local_id() % GRID_COPIES));
+  const uint fields = highs & EACH_BYTE((1u << bits) - 1) << bits * field, factors = 1024u * GRID_COPIES >> bits * field << 16 * (high & 1);
+  if (bits) at = high < 2 ? __dp2a_lo(factors, fields, at) : __dp2a_hi(factors, fields, at);
+  return *(const uint *)__cvta_shared_to_generic(at);
+#elif NVIDIA
+  // The upper two bytes are filled with the top bit of a field's, which is 0.
+  return look_up_grid(grid, bits ? permuted(lows, byte_fields(highs, bits, field), 0xcc40u + 16 * high + low) : byte_of(lows, low));
 #else
-  return look_up_one_of_four(grid, indices, (word)0u, 0, 0, which);
+  return look_up_one_of_four(grid, lows, highs >> (8 * high + bits * (field - low)), bits, bits, low);
 #endif
+}
+
+INLINE word look_up_by_byte(GRID_SPACE uint *grid, const word indices, const int which) {
+  return look_up_by_bytes(grid, indices, which, (word)0u, 0, 0, 0);
 }
 
 // Mirrors about the format's zero, a power of two, each code whose bit is set in the low nibble of `signs`.
@@ -106,11 +116,13 @@ INLINE word with_signs(const format f, const word positive, const word signs) {
 #endif
 }
 
-// The same for odd codes, whose mirror images differ from them in every bit but the lowest.
-INLINE word odd_with_signs(const format f, const word positive, const word signs) {
+// The same for one `nibble` of the signs, and odd codes, whose mirror images differ from them in every bit but the lowest.
+INLINE word odd_with_signs(const format f, const word positive, const word all_signs, const int nibble) {
+  const word signs = all_signs >> 4 * nibble;
 #if NVIDIA
-  // A choice of 8 or more fills a byte with the top bit of the one it picks.
-  return positive ^ permuted((signs & 15u) * 0x10204080u, 0u, 0xba98u) & EACH_BYTE(2u * ZERO(f) - 2u);
+  // Each sign goes to the top of its byte, and fills it. Two nibbles share one shift.
+  const uint tops = (all_signs >> 8 * (nibble >> 1) & 15u << 4 * (nibble & 1)) * (0x10204080u >> 4 * (nibble & 1));
+  return positive ^ permuted(tops, 0u, 0xba98u) & EACH_BYTE(2u * ZERO(f) - 2u);
 #elif VBMI
   return with_signs(f, positive, signs);
 #else
@@ -159,7 +171,7 @@ INLINE word iq2_codes(const format f, const word entry, const word signs, const 
   const uint even = (signs & 0x55u) * 0x00104104u, odd = (signs & (count == 8 ? 0xaau : 0x2au)) * 0x00820820u;
   uint nibbles = entry | even & EACH_BYTE(0x04u) | odd & EACH_BYTE(0x40u);
   if (count == 7) asm("lop3.b32 %0, %0, %1, 0x40000000, 0xd8;" : "+r"(nibbles) : "r"(bit_count(nibbles) << 30));
-  return permuted(positive, negative, nibbles >> 16 * (quad & 1));
+  return from_table(positive, negative, nibbles >> 16 * (quad & 1));
 #else
   const word eight = count == 8 ? signs : eight_signs(signs);
 #if VBMI
@@ -169,7 +181,7 @@ INLINE word iq2_codes(const format f, const word entry, const word signs, const 
 #elif defined(LANES) && AVX2
   // Each sign goes to bit 2 of its weight's nibble.
   const word low = (eight & 0x0fu) * 0x00810204u & EACH_BYTE(0x04u), high = (eight & 0xf0u) * 0x00810204u & EACH_BYTE(0x40u);
-  return look_up_nibbles(entry | low | high, quad & 1, positive, negative, 0u, 0u);
+  return look_up_nibbles(f, entry | low | high, quad & 1, positive, negative, 0u, 0u);
 #else
   const word ranks = byte_fields(entry, 4, quad & 1);
   return with_signs(f, ranks * 17u + (ranks >> 1 & EACH_BYTE(1u)) + EACH_BYTE(8u + ZERO(f)), eight >> 4 * (quad & 1));

@@ -9,13 +9,7 @@ GRID(iq2_s_grid, IQ2_S_TABLE)
 
 INLINE word iq2_s_codes(const format f, const block b, const int group, const int side, const int quad) {
   const int eight = 2 * side + (quad >> 1);
-  const word lows = word_at(f, b, 4 * group), highs = word_at(f, b, 64 + 4 * (group >> 2));
-#if NVIDIA
-  // The upper two bytes are filled with the top bit of a high one, which is 0.
-  const word entry = look_up_grid(iq2_s_grid, permuted(lows, byte_fields(highs, 2, eight), 0xcc40u + 16 * (group & 3) + eight));
-#else
-  const word entry = look_up_one_of_four(iq2_s_grid, lows, highs >> 8 * (group & 3), 2, 2, eight);
-#endif
+  const word entry = look_up_by_bytes(iq2_s_grid, word_at(f, b, 4 * group), eight, word_at(f, b, 64 + 4 * (group >> 2)), group & 3, 2, eight);
   return iq2_codes(f, entry, word_at(f, b, 32 + 4 * group) >> 8 * eight, 8, quad);
 }
 

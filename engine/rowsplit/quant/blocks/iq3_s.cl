@@ -4,9 +4,10 @@
 GRID(iq3_s_grid, IQ3_S_TABLE)
 
 INLINE word iq3_s_codes(const format f, const block b, const int group, const int side, const int quad) {
-  const word ninths = word_at(f, b, 96 + 4 * (group >> 2)) >> (8 * (group & 3) + 4 * side);
-  const word sizes = look_up_one_of_four(iq3_s_grid, word_at(f, b, 8 * group + 4 * side), ninths, 1, 1, quad);
-  return odd_with_signs(f, sizes, word_at(f, b, 64 + 4 * group) >> 4 * (4 * side + quad));
+  const int number = 4 * side + quad;
+  const word lows = word_at(f, b, 8 * group + 4 * side), ninths = word_at(f, b, 96 + 4 * (group >> 2));
+  const word sizes = look_up_by_bytes(iq3_s_grid, lows, quad, ninths, group & 3, 1, number);
+  return odd_with_signs(f, sizes, word_at(f, b, 64 + 4 * group), number);
 }
 
 INLINE real iq3_s_scale(const format f, const block b, const int group, const int side) {

@@ -7,16 +7,30 @@ INLINE uint permuted(const uint a, const uint b, const uint choice) {
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(a), "r"(b), "r"(choice));
   return picked;
 }
+
+// permuted() for a table of constants. The assembler would copy `first` to a register again for every look-up, so it is
+// disguised as the work-item's own: work-groups have one dimension, and the second coordinate is 0.
+INLINE uint from_table(const uint first, const uint second, const uint choice) {
+  uint zero;
+  asm("mov.u32 %0, %%tid.y;" : "=r"(zero));
+  return permuted(first + zero, second, choice);
+}
+
+// The low four nibbles, through a table of 16 codes. Those are all below 128, or else the last eight are all above it.
+// A choice of 8 or more fills a byte with the top bit of the one it picks, which here is 0. So a nibble counts in one half only.
+INLINE uint look_up_four(const uint nibbles, const uint t0, const uint t1, const uint t2, const uint t3) {
+  const uint middle = EACH_BYTE(128u), others = nibbles ^ 0x8888u;
+  if (t2 & middle) return middle - from_table(middle - t0, middle - t1, nibbles) + from_table(t2 - middle, t3 - middle, others);
+  return from_table(t0, t1, nibbles) + from_table(t2, t3, others);
+}
 #endif
 
 // The low (side 0) or high nibble of each byte, through a table of 16 bytes.
-INLINE word look_up_nibbles(const word packed, const int side, const uint t0, const uint t1, const uint t2, const uint t3) {
+INLINE word look_up_nibbles(const format f, const word packed, const int side, const uint t0, const uint t1, const uint t2, const uint t3) {
 #if NVIDIA
   // All eight nibbles are looked up where they lie, so the two sides share all but the last instruction.
-  const uint within = packed & 0x77777777u, which = packed >> 1 & 0x44444444u | 0x32103210u;
-  const uint first = permuted(permuted(t0, t1, within), permuted(t2, t3, within), which);
-  const uint second = permuted(permuted(t0, t1, within >> 16), permuted(t2, t3, within >> 16), which >> 16);
-  return permuted(first, second, side ? 0x7531u : 0x6420u);
+  const uint first = look_up_four(packed, t0, t1, t2, t3), second = look_up_four(packed >> 16, t0, t1, t2, t3);
+  return SIDES_ALTERNATE(f) ? side ? second : first : permuted(first, second, side ? 0x7531u : 0x6420u);
 #elif defined(LANES) && AVX2
   const uint4 table = (uint4)(t0, t1, t2, t3);
   const x86_bytes nibbles = CAST(byte_fields(packed, 4, side), x86_bytes);
@@ -33,18 +47,5 @@ INLINE word look_up_nibbles(const word packed, const int side, const uint t0, co
     found |= (four >> (nibble & 3u) * 8u & 255u) << at;
   }
   return found;
-#endif
-}
-
-// The same for 4-bit floats, all of whose codes are below 128.
-INLINE word look_up_floats(const word packed, const int side, const uint t0, const uint t1, const uint t2, const uint t3) {
-#if NVIDIA
-  // A choice of 8 or more gives the top bit of a code, which is 0. So each nibble gives its code in only one of two look-ups.
-  const uint negated = packed ^ 0x88888888u;
-  const uint first = permuted(t0, t1, packed) + permuted(t2, t3, negated);
-  const uint second = permuted(t0, t1, packed >> 16) + permuted(t2, t3, negated >> 16);
-  return permuted(first, second, side ? 0x7531u : 0x6420u);
-#else
-  return look_up_nibbles(packed, side, t0, t1, t2, t3);
 #endif
 }

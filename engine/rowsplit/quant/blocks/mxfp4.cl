@@ -2,7 +2,7 @@
 // has the values doubled, which makes them whole numbers.
 
 INLINE word mxfp4_codes(const format f, const block b, const int group, const int side, const int quad) {
-  return look_up_floats(word_at(f, b, 4 * quad), side, MXFP4_TABLE);
+  return look_up_nibbles(f, word_at(f, b, 4 * quad), side, MXFP4_TABLE);
 }
 
 INLINE real mxfp4_scale(const format f, const block b, const int group, const int side) {

@@ -12,7 +12,18 @@
 #define STAGE_BATCH LEAST(MOST(1, STAGE_QUADS / SHARED_QUADS), CEIL_DIV(STAGE_ITEMS, GROUP_SIZE))
 #define STAGE_ITEMS (PADDED_COLUMNS / GROUP * QUANTIZERS)
 
-INLINE void stage_quads(__local uint *group, const int first_quad, const float4 *quads) {
+// A quad in the order of SIDES_ALTERNATE (see format.cl). The same quad of the other side is with another work-item.
+INLINE uint alternated(const uint bytes, const int side) {
+#if NVIDIA
+  uint mixed;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(mixed) : "r"(bytes), "r"(swap_bits(bytes, QUANTIZERS / 2)), "r"(side ? 0x3726u : 0x5140u));
+  return mixed;
+#else
+  return bytes;
+#endif
+}
+
+INLINE void stage_quads(const bool alternates, __local uint *group, const int first_quad, const float4 *quads) {
   if (!QUANTIZED) {
     UNROLLED for (int i = 0; i < SHARED_QUADS; i++) ((__local float4 *)group)[first_quad + i] = quads[i];
     return;
@@ -26,7 +37,7 @@ INLINE void stage_quads(__local uint *group, const int first_quad, const float4 
   int sums[2] = {0, 0};
   UNROLLED for (int i = 0; i < SHARED_QUADS; i++) {
     const uint bytes = rounded_bytes(quads[i], top);
-    group[first_quad + i] = bytes;
+    group[first_quad + i] = alternates ? alternated(bytes, first_quad / 4) : bytes;
     sums[i / 4] = dot4(0x01010101u, bytes, sums[i / 4]);
   }
 #if NVIDIA
@@ -46,7 +57,7 @@ INLINE void load_batch(float4 *quads, __global const float *row, const int first
 
 // Stages the activations, and returns this work-item's part of their sum of squares. The caller has loaded the first
 // batch of `quads`, and of `weights` if NORMED, as early as it could.
-INLINE float stage(__local uint *staged, float4 *quads, __global const float *x, float4 *weights, __global const float *norm) {
+INLINE float stage(const bool alternates, __local uint *staged, float4 *quads, __global const float *x, float4 *weights, __global const float *norm) {
   float squares = 0.0f;
   UNROLLED for (int first = 0; first < STAGE_ITEMS; first += STAGE_BATCH * GROUP_SIZE) {
     if (first) load_batch(quads, x, first);
@@ -57,7 +68,7 @@ INLINE float stage(__local uint *staged, float4 *quads, __global const float *x,
     }
     UNROLLED for (int i = 0; i < STAGE_BATCH; i++) {
       const int item = first + i * GROUP_SIZE + local_id();
-      if (item < STAGE_ITEMS) stage_quads(staged + item / QUANTIZERS * STAGED_WORDS, item % QUANTIZERS * SHARED_QUADS, quads + i * SHARED_QUADS);
+      if (item < STAGE_ITEMS) stage_quads(alternates, staged + item / QUANTIZERS * STAGED_WORDS, item % QUANTIZERS * SHARED_QUADS, quads + i * SHARED_QUADS);
     }
   }
   return squares;

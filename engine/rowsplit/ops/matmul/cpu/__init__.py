@@ -1,5 +1,6 @@
 """The matmul for CPUs."""
 
+from rowsplit.device import Device
 from rowsplit.ops.common.launch_context import LANES, LaunchContext, kernel
 from rowsplit.ops.matmul.common.problem import MatmulProblem
 from rowsplit.program import Kernel, Launch
@@ -15,13 +16,18 @@ BATCH = 24
 """A multiple of the tokens that any kernel multiplies at once."""
 
 
+def _most_permuted_entries(device: Device) -> int:
+    """The largest grid in which byte permutations beat gathers, which are slow on AMD's cores."""
+    if "avx512vbmi" not in device.features:
+        return 0
+    return 2048 if "amd" in device.features else 512
+
+
 def launches(ctx: LaunchContext, problem: MatmulProblem) -> list[Launch]:
     device = ctx.device
     own = ("matmul/cpu/dot_products.cl", "matmul/cpu/matmul.cl")
     files = (*LANES, *problem.files("matmul/cpu/block_in_lanes.cl"), *own)
-    defines = problem.defines() | (
-        grids_in_planes(problem.formats) if "avx512vbmi" in device.features else {}
-    )
+    defines = problem.defines() | grids_in_planes(problem.formats, _most_permuted_entries(device))
 
     def entry(name: str) -> Kernel:
         return kernel(name, *files, group_size=1, **defines)

@@ -18,7 +18,7 @@ KERNEL pack_int8(__global uchar *packed, __global float *factors, int capacity, 
   x += SPREAD_ROW(source, x_pitch, X_SPREAD) + x_first + SPREAD_COLUMN(group_id(1) * COLUMNS, X_SPREAD);
   packed += (size_t)group_id(1) * (COLUMNS / 64) * PAIR_BYTES(capacity);
   load_batch(quads, x, 0);
-  const float factor = norm_factor(stage(staged, quads, x, weights, norm), epsilon, scratch);
+  const float factor = norm_factor(stage(false, staged, quads, x, weights, norm), epsilon, scratch);
   if (local_id() + group_id(1) == 0) factors[source] = factor;
   for (int item = local_id(); item < PADDED_COLUMNS / 16; item += GROUP_SIZE) {
     __local const uint *first = staged + item / 4 * 2 * STAGED_WORDS, *second = first + STAGED_WORDS;

@@ -3,7 +3,8 @@
 // A warp has a tile of 16 rows. With HALF_TILES it has 8 rows of gate and the same 8 of up instead, and shares
 // those two tiles with its neighbour. The four lanes of a row work out the scales of a group each.
 
-#define IS_Q4_K(f) (CODE_BITS(f) == 4 && BLOCK_GROUPS(f) == 8 && HAS_MINIMUM(f))
+// Under OpenCL, Q4_K's shortcuts make the whole kernel slower. They change no bit.
+#define IS_Q4_K(f) (CUDA && CODE_BITS(f) == 4 && BLOCK_GROUPS(f) == 8 && HAS_MINIMUM(f))
 
 typedef struct {
   uint own[2], shared[2];
@@ -27,7 +28,7 @@ INLINE uint both_lanes(const uint pair, const int high) {
 // Two f16 values: the scale and the negated minimum, or, in a format with no minimum, the scales of both sides.
 INLINE uint packed_scales(const format f, const block b, const int group, const int side) {
   // Q4_K's and Q5_K's are worked out as a pair, with the same bits. The fields go in the mantissas of 1024 and -1024.
-  if (HAS_MINIMUM(f) && BLOCK_GROUPS(f) == 8 && GROUP_SCALES(f) == 1) {
+  if (CUDA && HAS_MINIMUM(f) && BLOCK_GROUPS(f) == 8 && GROUP_SCALES(f) == 1) {
     uint pair = pick_bytes(six_bit_fields(f, b, group, 0), six_bit_fields(f, b, group, 1), 0xc480u + 0x0101u * (group & 3)) | 0xe4006400u;
     asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0xe4006400u));
     asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(word_at(f, b, 0)));

@@ -10,7 +10,7 @@ from rowsplit.ops.matmul.common import spans
 from rowsplit.ops.matmul.common.prefetch import NO_NEXT, PIECE_BYTES
 from rowsplit.ops.matmul.common.problem import MatmulProblem, staged_row_bytes
 from rowsplit.program import Kernel, Launch
-from rowsplit.quant.formats import TILE_ROWS, Format, local_grids
+from rowsplit.quant.formats import TILE_ROWS, Format, alternating_sides, local_grids
 
 _RING = ("common/bulk_copy.cl", "matmul/common/prefetch.cl", "matmul/gemv/load_ring.cl")
 _TILES = ("matmul/common/copy_piece.cl", "matmul/gemv/expert_tiles.cl")
@@ -68,8 +68,9 @@ def _grids(problem: MatmulProblem) -> tuple[dict[str, Any], int]:
     """The formats' grids go in local memory under CUDA, if they leave the activations ample room."""
     device = problem.ctx.device
     room_bytes = device.local_bytes // 2 - problem.staged_row_bytes if device.driver == "cuda" else 0
-    # An expert's work-groups end too soon for a large copy to pay.
-    return local_grids(problem.formats, min(room_bytes, (16 if problem.routing else 32) << 10))
+    # An expert's work-groups end too soon for a large copy to pay. IQ3 looks up twice as often as the others.
+    most_kib = 16 if problem.routing else 64 if problem.formats[0].name.startswith("IQ3") else 32
+    return local_grids(problem.formats, min(room_bytes, most_kib << 10))
 
 
 def _sums_bytes(device: Device, rounds: int, matrices: int) -> int:
@@ -91,6 +92,7 @@ def _kernel(
     defines = {
         **problem.defines(),
         **_grids(problem)[0],
+        **(alternating_sides(problem.formats) if ctx.device.sm else {}),
         "COLUMNS": len(problem.columns),
         "NORMED": int(problem.norm is not None),
         "SEVERAL": int(ctx.rows > 1),

@@ -31,7 +31,7 @@ INLINE void multiply(const format f, const part p, const part up, const int own_
   // The experts' down projection starts later, since it would take memory's bandwidth from this kernel.
   if (!USED) launch_next();
   if (!USED) load_batch(quads, x, 0);
-  const float squares = stage(staged, quads, x, weights, norm);
+  const float squares = stage(SIDES_ALTERNATE(f), staged, quads, x, weights, norm);
   if (!FETCH_EARLY) start_loader(f, &own, p, up, LOADER_MEMORY NEXT);
   const float factor = norm_factor(squares, epsilon, scratch);
 

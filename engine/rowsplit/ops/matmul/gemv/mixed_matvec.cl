@@ -30,7 +30,7 @@ KERNEL mixed_matvec(__global float *out, int out_first, int out_pitch, __global 
   const bool stores = local_id() < TILE_ROWS && row < rows;
   const float added = stores && residual ? residual[token * pitch + first + row] : -0.0f;
   const float share = routing[USED + LEAST(local_id(), USED - 1)];
-  stage(staged, quads, x, quads, x);
+  stage(SIDES_ALTERNATE(FORMAT_0), staged, quads, x, quads, x);
   if (local_id() < USED) shares[local_id()] = share;
   await_tiles(&own, memory, weights, expert_bytes);
   group_barrier();

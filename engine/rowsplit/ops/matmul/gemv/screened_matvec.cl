@@ -32,7 +32,7 @@ KERNEL screened_matvec(PARTS_ARGUMENTS, __global const float *x, int x_first, __
   await_previous();
   launch_next();
   load_batch(quads, x + x_first, 0);
-  const float factor = norm_factor(stage(staged, quads, x + x_first, weights, norm), epsilon, scratch);
+  const float factor = norm_factor(stage(false, staged, quads, x + x_first, weights, norm), epsilon, scratch);
 
   const float estimated = row < p.rows ? estimate(p.weights + own_tile * tile_bytes, staged) : -INFINITY;
   const float top = group_most(estimated, scratch);
