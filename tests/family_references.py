@@ -274,7 +274,7 @@ def _stored(name):
 
 
 def write_case(name, path):
-    """Writes the case's GGUF file, and gives its shape and the expected logits."""
+    """Writes the case's GGUF file, and gives its shape, the tokens and their expected logits."""
     shape, _, keys, given = CASES[name]()
     stored = np.load(_stored(name))
     converted = dict(as_gguf(shape, random_weights(shape, json.loads(stored["shapes"].item()))))
@@ -290,7 +290,8 @@ def write_case(name, path):
         keys=keys,
         given={name: converted[name] for name in tensors(shape) if name not in given} | given,
     )
-    return shape, stored["logits"].astype(float)
+    logits = stored["logits"].astype(float)
+    return shape, stored["tokens"].tolist() if "tokens" in stored else LONG_TOKENS[: len(logits)], logits
 
 
 def model_of(name):
@@ -317,13 +318,36 @@ def model_of(name):
     return model, shapes
 
 
+def _without_near_ties(model, used):
+    """Tokens at which every router's choice is clear. A recurrent state would carry a wrong one far on."""
+    import torch
+
+    tokens, margins = list(TOKENS), []
+
+    def note(router, given, _):
+        scores = (given[0].reshape(len(tokens), -1) @ router.weight.T).topk(used + 1).values
+        margins.append(scores[:, -2] - scores[:, -1])
+
+    for layer in model.model.layers:
+        layer.mlp.gate.register_forward_hook(note)
+    while True:
+        margins.clear()
+        model(torch.tensor([tokens]), use_cache=False)
+        if not len(ties := (torch.stack(margins) < 0.01).any(0).nonzero()):
+            return tokens
+        tokens[ties[0]] = 3 + (tokens[ties[0]] - 2) % 259
+
+
 def _store(name):
     import torch
 
-    (model, shapes), tokens = model_of(name), LONG_TOKENS if "V4" in name else TOKENS
+    shape, (model, shapes), tokens = CASES[name]()[0], model_of(name), LONG_TOKENS if "V4" in name else TOKENS
+    stored = {"shapes": json.dumps(shapes).encode()}
     with torch.no_grad():
+        if shape.delta[0] and shape.experts[0]:
+            stored["tokens"] = tokens = _without_near_ties(model, shape.experts[1])
         logits = model(torch.tensor([tokens]), use_cache=False).logits[0, :, :COLUMNS].numpy()
-    np.savez_compressed(_stored(name), shapes=json.dumps(shapes).encode(), logits=logits.astype(np.float16))
+    np.savez_compressed(_stored(name), **stored, logits=logits.astype(np.float16))
 
 
 if __name__ == "__main__":

@@ -4,9 +4,7 @@ import ctypes
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -18,7 +16,6 @@ from rowsplit_collectives.host_memory import address_of
 RING_BYTES = 32 << 20
 _PIECE_BYTES = RING_BYTES // 4
 _SHORT_BYTES = 256 << 10
-_COPY_PARTS = 4
 
 
 @dataclass
@@ -42,7 +39,6 @@ class StagingRing:
         )
         self._next = 0
         self._lock = threading.Lock()
-        self._copiers = ThreadPoolExecutor(_COPY_PARTS - 1)
 
     def write(self, device_address: int, data: Bytes) -> None:
         view = memoryview(data)
@@ -51,8 +47,8 @@ class StagingRing:
             start = self._reserve(size)
             if size < _SHORT_BYTES or view.readonly:
                 self._bytes[start : start + size] = view[at : at + size]
-            else:
-                self._copy(self._address + start, address_of(view) + at, size)
+            else:  # This way lets go of the GIL, for the threads that repack the next weights.
+                ctypes.memmove(self._address + start, address_of(view) + at, size)
             call(cu.cuMemcpyHtoDAsync, device_address + at, self._address + start, size, self._stream)
             self._queued(start, size, None)
 
@@ -71,14 +67,6 @@ class StagingRing:
             return data
 
         return result
-
-    def _copy(self, to: int, source: int, size_bytes: int) -> None:
-        """Without the GIL, and in parts, since one core copies more slowly than the others repack weights."""
-        edges = [size_bytes * part // _COPY_PARTS for part in range(_COPY_PARTS + 1)]
-        own, *others = [(to + start, source + start, stop - start) for start, stop in pairwise(edges)]
-        copies = [self._copiers.submit(ctypes.memmove, *part) for part in others]
-        ctypes.memmove(*own)
-        wait(copies)
 
     def _queued(self, start: int, size_bytes: int, into: memoryview | None) -> _Piece:
         piece = _Piece(start, size_bytes, self._events[0], into)
