@@ -27,8 +27,8 @@ class Device:
     """NVIDIA's compute capability, such as 90; 0 rules out every NVIDIA-only kernel."""
     features: tuple[str, ...] = ()
     """Of a CPU: `clang` where kernels may use Clang's builtins, then `avx2`, `avx512`, `avx512vnni`,
-    `avx512vbmi`, `x86_linux` and `amd`. Of a GPU under OpenCL: `integer_dot`, and `dp4a` if that is
-    NVIDIA's."""
+    `avx512vbmi`, `x86_linux`, and `amd` for cores whose gathers are slow. Of a GPU under OpenCL:
+    `integer_dot`, and `dp4a` if that is NVIDIA's."""
     runtime: str = ""
     """The driver's name and version."""
     address: tuple[int, ...] = ()

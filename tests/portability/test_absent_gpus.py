@@ -94,8 +94,9 @@ def test_an_unknown_pci_id_is_refused(tmp_path):
     assert done.returncode == 2 and "does not know the GPU 0x1234" in done.stderr
 
 
-def test_every_kernel_for_an_rtx_50(tmp_path):
-    output = compiled("--target", "nvidia:sm_120", "--out", tmp_path)
+@pytest.mark.parametrize("target", ["sm_80", "sm_120"], ids=["A100", "RTX 50"])
+def test_every_kernel_for_cards_with_much_and_with_little_local_memory(target, tmp_path):
+    output = compiled("--target", f"nvidia:{target}", "--out", tmp_path)
     assert "gemm_mma/sm80.cl" in output and "sm90.cl" not in output
 
 

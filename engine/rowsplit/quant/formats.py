@@ -162,7 +162,9 @@ def grids_in_planes(formats: Iterable[Format], most_entries: int) -> dict[str, A
     used = _with_grids(formats)
     if not 0 < max((tables.GRID_WORDS[entry.table] for entry in used), default=0) <= most_entries:
         return {}
-    return {"VBMI": 1} | {f"{entry.name}_TABLE": tables.planes(entry.table, entry.zero) for entry in used}
+    return {"GRID_PLANES": 1} | {
+        f"{entry.name}_TABLE": tables.planes(entry.table, entry.zero) for entry in used
+    }
 
 
 def _with_grids(formats: Iterable[Format]) -> list[Format]:

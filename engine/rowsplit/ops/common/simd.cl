@@ -5,7 +5,7 @@
 
 #if AVX512
 #define LANES 16
-#if VBMI
+#if GRID_PLANES  // See quant/blocks/grid.cl.
 #define WIDE __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vbmi"), min_vector_width(512)))
 #elif VNNI
 #define WIDE __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni"), min_vector_width(512)))

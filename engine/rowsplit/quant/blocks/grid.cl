@@ -30,7 +30,8 @@ INLINE void load_grid(uint4 *to, const uint *from, const int words) {
 #define GRID(name, words) __constant uint name[] __attribute__((aligned(64))) = {words};
 #endif
 
-#if VBMI
+// With GRID_PLANES, a CPU searches a grid in registers, by AVX-512 VBMI's byte permutations. tables.py describes the planes.
+#if GRID_PLANES
 // Byte n of each lane is the 8 bits that begin at bit `first + n * step` of it. Bits from outside the lane mean nothing.
 INLINE word bit_fields(const word packed, const int first, const int step) {
   const uint firsts = EACH_BYTE(64 + first) + 0x03020100u * step;
@@ -72,8 +73,8 @@ INLINE word look_up_grid(GRID_SPACE uint *grid, const word index) {
 
 // The entry for one of four indices, whose low bytes are in `lows`. Each has `bits` more in `highs`, `step` apart.
 INLINE word look_up_one_of_four(GRID_SPACE uint *grid, const word lows, const word highs, const int step, const int bits, const int which) {
-#if VBMI
-  // That is faster than four gathers, and the compiler does it once for all four. tables.py describes the planes.
+#if GRID_PLANES
+  // Both planes are searched for all four indices, and the compiler shares that work among the four calls.
   __constant word *palette = (__constant word *)grid;
   const word first = look_up_plane(palette + 1, lows, highs, step, bits);
   const word second = look_up_plane(palette + 1 + (4 << bits), lows, highs, step, bits);
@@ -84,7 +85,8 @@ INLINE word look_up_one_of_four(GRID_SPACE uint *grid, const word lows, const wo
 #endif
 }
 
-// The entry whose index is byte `low` of `lows`, below the `field`-th `bits` bits of byte `high` of `highs`.
+// The entry whose index has byte `low` of `lows` as its low 8 bits. The other `bits` come from byte `high` of `highs`, which is
+// cut into fields of that size. They are in the one numbered `field`, which is at least `low`.
 INLINE word look_up_by_bytes(GRID_SPACE uint *grid, const word lows, const int low, const word highs, const int high, const int bits,
                              const int field) {
 #if GRID_COPIES
@@ -107,7 +109,7 @@ INLINE word look_up_by_byte(GRID_SPACE uint *grid, const word indices, const int
 
 // Mirrors about the format's zero, a power of two, each code whose bit is set in the low nibble of `signs`.
 INLINE word with_signs(const format f, const word positive, const word signs) {
-#if VBMI
+#if GRID_PLANES
   const x86_bytes codes = CAST(positive, x86_bytes), mirror = CAST((word)EACH_BYTE(2u * ZERO(f)), x86_bytes);
   return CAST(by_top_bits(bit_fields(signs, -7, 1), codes, mirror - codes), word);
 #else
@@ -123,7 +125,7 @@ INLINE word odd_with_signs(const format f, const word positive, const word all_s
   // Each sign goes to the top of its byte, and fills it. Two nibbles share one shift.
   const uint tops = (all_signs >> 8 * (nibble >> 1) & 15u << 4 * (nibble & 1)) * (0x10204080u >> 4 * (nibble & 1));
   return positive ^ permuted(tops, 0u, 0xba98u) & EACH_BYTE(2u * ZERO(f) - 2u);
-#elif VBMI
+#elif GRID_PLANES
   return with_signs(f, positive, signs);
 #else
   return positive ^ ((signs & 15u) * 0x00204081u & EACH_BYTE(1u)) * (uint)(2 * ZERO(f) - 2);
@@ -140,8 +142,8 @@ INLINE uint bit_count(const uint bits) {
 
 // The low seven bits, and an eighth sign that makes the number of negative weights even. Higher bits mean nothing.
 INLINE word eight_signs(const word bits) {
-#if VBMI
-  // The table of all 128 is a constant.
+#if GRID_PLANES
+  // The eight signs for each of the 128 values of the seven, which the compiler works out.
   const word low = CAST(LANE_NUMBERS, word) * EACH_BYTE(4u) + 0x03020100u, pairs = low ^ low << 1, fours = pairs ^ pairs << 2;
   const word table = low | (fours ^ fours << 4) & EACH_BYTE(0x80u);
   return CAST(__builtin_ia32_vpermi2varqi512(CAST(table, x86_bytes), CAST(bits, x86_bytes), CAST(table ^ EACH_BYTE(0xc0u), x86_bytes)), word);
@@ -174,7 +176,7 @@ INLINE word iq2_codes(const format f, const word entry, const word signs, const 
   return from_table(positive, negative, nibbles >> 16 * (quad & 1));
 #else
   const word eight = count == 8 ? signs : eight_signs(signs);
-#if VBMI
+#if GRID_PLANES
   // A rank and its sign are the low three bits of a choice, and the table repeats so that the others do not matter.
   const word choices = entry >> 4 * (quad & 1) & EACH_BYTE(3u) | bit_fields(eight, 4 * (quad & 1) - 2, 1) & ~EACH_BYTE(3u);
   return CAST(__builtin_ia32_permvarqi512(CAST((ulong8)(positive | (ulong)negative << 32), x86_bytes), CAST(choices, x86_bytes)), word);

@@ -9,7 +9,7 @@ GRID(iq2_xs_grid, IQ2_XS_TABLE)
 
 INLINE word iq2_xs_codes(const format f, const block b, const int group, const int side, const int quad) {
   const word bits = word_at(f, b, 8 * group + 4 * side) >> 16 * (quad >> 1);
-#if VBMI
+#if GRID_PLANES
   // The two sides' indices, in turns.
   const word first = word_at(f, b, 8 * group), second = word_at(f, b, 8 * group + 4);
   const word lows = first & 0x00ff00ffu | second << 8 & 0xff00ff00u, highs = first >> 8 & 0x00ff00ffu | second & 0xff00ff00u;

@@ -68,9 +68,10 @@ def _grids(problem: MatmulProblem) -> tuple[dict[str, Any], int]:
     """The formats' grids go in local memory under CUDA, if they leave the activations ample room."""
     device = problem.ctx.device
     room_bytes = device.local_bytes // 2 - problem.staged_row_bytes if device.driver == "cuda" else 0
-    # An expert's work-groups end too soon for a large copy to pay. IQ3 looks up twice as often as the others.
-    most_kib = 16 if problem.routing else 64 if problem.formats[0].name.startswith("IQ3") else 32
-    return local_grids(problem.formats, min(room_bytes, most_kib << 10))
+    # IQ3 looks up twice as often as the others, but only Hopper takes static arrays of over 48 KiB.
+    most_kib = 64 if device.is_hopper and problem.formats[0].name.startswith("IQ3") else 32
+    # An expert's work-groups end too soon for a large copy to pay.
+    return local_grids(problem.formats, min(room_bytes, (16 if problem.routing else most_kib) << 10))
 
 
 def _sums_bytes(device: Device, rounds: int, matrices: int) -> int:
