@@ -22,7 +22,7 @@ from rowsplit_partition.cost import DeviceSpeed, Link, _share_that_crosses
 
 H100 = {"memory": "79G", "bandwidth_gb_s": 3400, "tflop_s": 585, "kernel_us": 2.05, "units": 132, "sm": 90}
 SLOW, MIDDLING, FAST = (39.7, 56.5, 1.94), (50.8, 68.9, 2.86), (54.2, 145, 4.39)
-"""Three hosts of an H100 on which `bench` ran. docs/offload.md has the first two."""
+"""Three hosts of an H100 on which `bench` ran: GB/s of the link and of memory, and TFLOP/s."""
 
 
 @pytest.mark.parametrize(("cached", "hits"), [(0.25, 0.503), (0.375, 0.667), (0.5, 0.797), (0.75, 0.952)])

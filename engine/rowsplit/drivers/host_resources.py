@@ -102,14 +102,15 @@ def cpu_features() -> tuple[str, ...]:
     if platform.machine() != "x86_64" or sys.platform != "linux":
         # Under an emulator /proc/cpuinfo may list the flags of the x86 CPU beneath.
         return ("clang",)
-    flags, found = set(_cpu_info().get("flags", "").split()), ["clang", "x86_linux"]
+    info = _cpu_info()
+    flags, found = set(info.get("flags", "").split()), ["clang", "x86_linux"]
     if {"avx2", "fma", "f16c"} <= flags:
         found.append("avx2")
         if {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= flags:
             found.append("avx512")
             if "avx512_vnni" in flags:
                 found += ["avx512vnni", "avx512vbmi"] if "avx512vbmi" in flags else ["avx512vnni"]
-    return (*found, *["amd"] * (_cpu_info().get("vendor_id") == "AuthenticAMD"))
+    return (*found, *["amd"] * (info.get("vendor_id") == "AuthenticAMD"))
 
 
 def _cpu_info() -> dict[str, str]:

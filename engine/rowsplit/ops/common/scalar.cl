@@ -57,3 +57,12 @@ INLINE ushort to_half(const real value) {
 #define fast_exp2 exp2
 #endif
 #endif
+
+#if NVIDIA
+// Each of the low four nibbles of `choice` picks a byte: 0 to 3 from `a`, 4 to 7 from `b`.
+INLINE uint pick_bytes(const uint a, const uint b, const uint choice) {
+  uint picked;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(a), "r"(b), "r"(choice));
+  return picked;
+}
+#endif

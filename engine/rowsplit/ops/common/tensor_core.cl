@@ -8,13 +8,6 @@ INLINE uint f16_pair(const float low, const float high) {
   return pair;
 }
 
-// Each nibble of `choice` picks a byte: 0 to 3 from `a`, 4 to 7 from `b`.
-INLINE uint pick_bytes(const uint a, const uint b, const uint choice) {
-  uint picked;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(a), "r"(b), "r"(choice));
-  return picked;
-}
-
 INLINE void mma(float *sums, const uint *left, const uint right_low, const uint right_high) {
   asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])

@@ -1,13 +1,5 @@
 // For the formats whose fields are indices into a grid, each entry of which has the sizes of four or eight weights.
 
-INLINE word byte_of(const word packed, const int index) {
-#if NVIDIA
-  return permuted(packed, 0u, 0x4440u + index);
-#else
-  return packed >> 8 * index & 255u;
-#endif
-}
-
 // CUDA's constant memory serves one address at a time, and every work-item wants another. Local memory is best at that,
 // above all with a copy of the grid in each of its 32 banks. With GRID_COPIES, 1 or 32, load_grids() makes them.
 #if GRID_COPIES
@@ -37,6 +29,11 @@ INLINE word bit_fields(const word packed, const int first, const int step) {
   const uint firsts = EACH_BYTE(64 + first) + 0x03020100u * step;
   const ulong8 of_two_lanes = (ulong8)(firsts | (ulong)(firsts + EACH_BYTE(32)) << 32);
   return CAST(__builtin_ia32_vpmultishiftqb512(CAST(of_two_lanes, x86_bytes), CAST(packed, x86_bytes)), word);
+}
+
+// The even bytes of two words in turns, or the `odd` ones.
+INLINE word bytes_in_turns(const word first, const word second, const int odd) {
+  return odd ? first >> 8 & 0x00ff00ffu | second & 0xff00ff00u : first & 0x00ff00ffu | second << 8 & 0xff00ff00u;
 }
 
 // Each byte from `set` if the top bit of that of `choices` is, and else from `clear`.
@@ -78,10 +75,10 @@ INLINE word look_up_one_of_four(GRID_SPACE uint *grid, const word lows, const wo
   __constant word *palette = (__constant word *)grid;
   const word first = look_up_plane(palette + 1, lows, highs, step, bits);
   const word second = look_up_plane(palette + 1 + (4 << bits), lows, highs, step, bits);
-  const word pairs = which & 1 ? first >> 8 & 0x00ff00ffu | second & 0xff00ff00u : first & 0x00ff00ffu | second << 8 & 0xff00ff00u;
+  const word pairs = bytes_in_turns(first, second, which & 1);
   return CAST(__builtin_ia32_permvarqi512(CAST(*palette, x86_bytes), CAST(bit_fields(pairs, 16 * (which >> 1), 4), x86_bytes)), word);
 #else
-  return look_up_grid(grid, bits ? lows >> 8 * which & 255u | (highs >> step * which & (1u << bits) - 1) << 8 : byte_of(lows, which));
+  return look_up_grid(grid, lows >> 8 * which & 255u | (highs >> step * which & (1u << bits) - 1) << 8);
 #endif
 }
 
@@ -97,7 +94,7 @@ INLINE word look_up_by_bytes(GRID_SPACE uint *grid, const word lows, const int l
   return *(const uint *)__cvta_shared_to_generic(at);
 #elif NVIDIA
   // The upper two bytes are filled with the top bit of a field's, which is 0.
-  return look_up_grid(grid, bits ? permuted(lows, byte_fields(highs, bits, field), 0xcc40u + 16 * high + low) : byte_of(lows, low));
+  return look_up_grid(grid, bits ? pick_bytes(lows, byte_fields(highs, bits, field), 0xcc40u + 16 * high + low) : pick_bytes(lows, 0u, 0x4440u + low));
 #else
   return look_up_one_of_four(grid, lows, highs >> (8 * high + bits * (field - low)), bits, bits, low);
 #endif
@@ -124,7 +121,7 @@ INLINE word odd_with_signs(const format f, const word positive, const word all_s
 #if NVIDIA
   // Each sign goes to the top of its byte, and fills it. Two nibbles share one shift.
   const uint tops = (all_signs >> 8 * (nibble >> 1) & 15u << 4 * (nibble & 1)) * (0x10204080u >> 4 * (nibble & 1));
-  return positive ^ permuted(tops, 0u, 0xba98u) & EACH_BYTE(2u * ZERO(f) - 2u);
+  return positive ^ pick_bytes(tops, 0u, 0xba98u) & EACH_BYTE(2u * ZERO(f) - 2u);
 #elif GRID_PLANES
   return with_signs(f, positive, signs);
 #else
@@ -158,7 +155,7 @@ INLINE word with_seven_signs(const format f, const word positive, const word bit
 #if NVIDIA
   // Each sign goes to the top of its byte.
   const uint seven = bits & 127u, tops = quad & 1 ? seven * 0x00020408u + (bit_count(seven) << 31) : seven * 0x10204080u;
-  return positive - 2u * (positive & permuted(tops, 0u, 0xba98u) & EACH_BYTE(ZERO(f) - 1u));
+  return positive - 2u * (positive & pick_bytes(tops, 0u, 0xba98u) & EACH_BYTE(ZERO(f) - 1u));
 #else
   return with_signs(f, positive, eight_signs(bits) >> 4 * (quad & 1));
 #endif

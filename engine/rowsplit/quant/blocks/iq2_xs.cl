@@ -12,7 +12,7 @@ INLINE word iq2_xs_codes(const format f, const block b, const int group, const i
 #if GRID_PLANES
   // The two sides' indices, in turns.
   const word first = word_at(f, b, 8 * group), second = word_at(f, b, 8 * group + 4);
-  const word lows = first & 0x00ff00ffu | second << 8 & 0xff00ff00u, highs = first >> 8 & 0x00ff00ffu | second & 0xff00ff00u;
+  const word lows = bytes_in_turns(first, second, 0), highs = bytes_in_turns(first, second, 1);
   const word entry = look_up_one_of_four(iq2_xs_grid, lows, highs, 8, 1, side + (quad & 2));
 #else
   const word entry = look_up_grid(iq2_xs_grid, bits & 511u);

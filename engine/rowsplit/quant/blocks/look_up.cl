@@ -1,19 +1,12 @@
 // For the formats whose fields are indices into a table of codes. tables.py defines the tables, as words.
 
 #if NVIDIA
-// Each of the low four nibbles of `choice` picks a byte: 0 to 3 from `a`, 4 to 7 from `b`.
-INLINE uint permuted(const uint a, const uint b, const uint choice) {
-  uint picked;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(a), "r"(b), "r"(choice));
-  return picked;
-}
-
-// permuted() for a table of constants. The assembler would copy `first` to a register again for every look-up, so it is
+// pick_bytes() for a table of constants. The assembler would copy `first` to a register again for every look-up, so it is
 // disguised as the work-item's own: work-groups have one dimension, and the second coordinate is 0.
 INLINE uint from_table(const uint first, const uint second, const uint choice) {
   uint zero;
   asm("mov.u32 %0, %%tid.y;" : "=r"(zero));
-  return permuted(first + zero, second, choice);
+  return pick_bytes(first + zero, second, choice);
 }
 
 // The low four nibbles, through a table of 16 codes. Those are all below 128, or else the last eight are all above it.
@@ -30,7 +23,7 @@ INLINE word look_up_nibbles(const format f, const word packed, const int side, c
 #if NVIDIA
   // All eight nibbles are looked up where they lie, so the two sides share all but the last instruction.
   const uint first = look_up_four(packed, t0, t1, t2, t3), second = look_up_four(packed >> 16, t0, t1, t2, t3);
-  return SIDES_ALTERNATE(f) ? side ? second : first : permuted(first, second, side ? 0x7531u : 0x6420u);
+  return SIDES_ALTERNATE(f) ? side ? second : first : pick_bytes(first, second, side ? 0x7531u : 0x6420u);
 #elif defined(LANES) && AVX2
   const uint4 table = (uint4)(t0, t1, t2, t3);
   const x86_bytes nibbles = CAST(byte_fields(packed, 4, side), x86_bytes);

@@ -15,9 +15,7 @@
 // A quad in the order of SIDES_ALTERNATE (see format.cl). The same quad of the other side is with another work-item.
 INLINE uint alternated(const uint bytes, const int side) {
 #if NVIDIA
-  uint mixed;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(mixed) : "r"(bytes), "r"(swap_bits(bytes, QUANTIZERS / 2)), "r"(side ? 0x3726u : 0x5140u));
-  return mixed;
+  return pick_bytes(bytes, swap_bits(bytes, QUANTIZERS / 2), side ? 0x3726u : 0x5140u);
 #else
   return bytes;
 #endif
