@@ -1,28 +1,13 @@
 """The outside conformance models meet their tolerance, whole and split, in one prefill and token by token."""
 
-import numpy as np
 import pytest
 
-from conformance_models import FIRST, MORE, PATHS, ROOT, reference_of, tolerance_of
+from conformance_models import FIRST, MORE, PATHS, ROOT, check_logits
 from rowsplit import Engine
-from rowsplit.gguf.header import read_header
 
 UNEVEN = {"tensor": ("@/2", "3,2"), "row": ("@/3", "3,1,2"), "layer": ("@/2", "2,3")}
 
 pytestmark = pytest.mark.skipif(not ROOT, reason="ROWSPLIT_CONFORMANCE is not set")
-
-
-def check(engine, name, batches=(None, 1)):
-    reference, tolerance = reference_of(name), tolerance_of(name)
-    has_experts = any("_exps" in tensor for tensor in read_header(PATHS[name]).tensors)
-    expected = reference["logits"].astype(float)
-    for batch in batches:
-        logits = engine.logits(reference["tokens"].tolist(), batch=batch)
-        errors = ((logits - expected) ** 2).sum(axis=1) / (expected**2).sum(axis=1)
-        assert np.percentile(errors, 90) <= tolerance, f"batch={batch}"
-        assert (errors > 5 * tolerance).sum() <= (3 if has_experts or name == "qwen35" else 0), (
-            f"batch={batch}"
-        )
 
 
 def test_the_folder_has_models():
@@ -32,7 +17,7 @@ def test_the_folder_has_models():
 @pytest.mark.parametrize("name", FIRST)
 def test_whole(target, name):
     with target.engine(PATHS[name]) as engine:
-        check(engine, name)
+        check_logits(engine, name)
 
 
 @pytest.mark.parametrize(
@@ -52,18 +37,18 @@ def test_whole(target, name):
 def test_split(target, name, devices, split, ratio, transport):
     with target.engine(PATHS[name], devices, split=split, ratio=ratio, transport=transport) as engine:
         assert {session.transport for session in engine.sessions} == {transport}
-        check(engine, name)
+        check_logits(engine, name)
 
 
 @pytest.mark.parametrize("name", [name for name in MORE if not name.startswith("quant-")])
 def test_further_models_through_the_references(name):
     with Engine(PATHS[name], driver="reference", devices="cpu0") as engine:
-        check(engine, name, [None])
+        check_logits(engine, name, [None])
 
 
 def test_one_kv_head_on_four_sessions():
     with Engine(PATHS["deepseek3-moe"], driver="reference", devices="cpu0/4", split="tensor") as engine:
-        check(engine, "deepseek3-moe", [None])
+        check_logits(engine, "deepseek3-moe", [None])
 
 
 @pytest.mark.portability
@@ -73,4 +58,4 @@ def test_one_kv_head_on_four_sessions():
 def test_further_models(target, name, split):
     devices, ratio = UNEVEN.get(split, ("@", None))
     with target.engine(PATHS[name], devices, split=split if ratio else "auto", ratio=ratio) as engine:
-        check(engine, name)
+        check_logits(engine, name)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from conformance_models import PATHS, reference_of, tolerance_of
+from conformance_models import PATHS, check_logits
 from family_models import TINY, write_family
 from offloading import Machine, Placement
 from rowsplit import Engine
@@ -53,14 +53,7 @@ def machine(target, under, need):
 
 def checked_logits(engine, name):
     """In a large step, token by token, in small steps, and in a large one again with the cache in use."""
-    reference, tolerance = reference_of(name), tolerance_of(name)
-    found = [engine.logits(reference["tokens"].tolist(), batch=batch) for batch in (None, 1, 7, None)]
-    for logits in found:
-        expected = reference["logits"].astype(float)
-        errors = ((logits - expected) ** 2).sum(axis=1) / (expected**2).sum(axis=1)
-        assert np.percentile(errors, 90) <= tolerance
-        assert (errors > 5 * tolerance).sum() <= 3
-    return np.array(found)
+    return check_logits(engine, name, (None, 1, 7, None))
 
 
 def run(machine, name, placement, devices="gpu0", **options):
