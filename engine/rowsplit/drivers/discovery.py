@@ -56,22 +56,12 @@ def survey(driver: str = "auto", *, cpus: bool = True, gpus: bool = True) -> Sur
     wants_opencl = cpus or driver != "cuda"
     with ThreadPoolExecutor(2) as pool:
         from_cuda, from_opencl = pool.map(listed, ("cuda", "opencl"), (wants_cuda, wants_opencl))
-    devices = []
-    if gpus:
-        entries = [entry for entry in from_cuda + from_opencl if entry.device.kind == "gpu"]
-        # A GPU that the choice of driver leaves out needs no explaining.
-        unasked = () if wants_opencl else (pci_diagnosis.AMD, pci_diagnosis.INTEL)
-        problems += pci_diagnosis.unlisted_gpus({*(entry.vendor for entry in entries), *unasked})
-        if driver == "cuda":
-            entries = [e for e in entries if e.device.driver == "cuda" or e.vendor != pci_diagnosis.NVIDIA]
-        devices = _working_gpus(entries, problems)
-    folder, notes = compiler_folder(cache_dir() / "kernels") if cpus else (None, [])
-    problems += notes
-    if cpus:
-        runtimes = [replace(entry.device, name="cpu0") for entry in from_opencl if entry.device.kind == "cpu"]
-        # With no folder PoCL fails in ways whose usual remedies would mislead.
-        devices += _best_cpu(cpu, runtimes, problems if folder else [])
-    devices = [replace(device, host_bytes=host_resources.available_bytes()) for device in devices]
+        # Side by side, since a first run tries a kernel on each.
+        tried = [pool.submit(_usable_gpus, from_cuda + from_opencl, driver, wants_opencl)] if gpus else []
+        tried += [pool.submit(_usable_cpu, cpu, from_opencl)] if cpus else []
+    problems += [problem for kind in tried for problem in kind.result().problems]
+    host_bytes = host_resources.available_bytes()
+    devices = [replace(device, host_bytes=host_bytes) for kind in tried for device in kind.result().devices]
     return Survey(tuple(map(_with_best_replay, devices)), tuple(dict.fromkeys(problems)))
 
 
@@ -88,6 +78,17 @@ def free_bytes(device: Device) -> int | None:
 def _has_nvidia_node() -> bool:
     """The second is WSL's, and the third a Jetson's."""
     return any(Path("/dev", node).exists() for node in ("nvidiactl", "dxg", "nvgpu"))
+
+
+def _usable_gpus(entries: list[Listed], driver: str, asked_opencl: bool) -> Survey:
+    entries = [entry for entry in entries if entry.device.kind == "gpu"]
+    # A GPU that the choice of driver leaves out needs no explaining.
+    unasked = () if asked_opencl else (pci_diagnosis.AMD, pci_diagnosis.INTEL)
+    problems = [*pci_diagnosis.unlisted_gpus({*(entry.vendor for entry in entries), *unasked})]
+    if driver == "cuda":
+        entries = [e for e in entries if e.device.driver == "cuda" or e.vendor != pci_diagnosis.NVIDIA]
+    found = _working_gpus(entries, problems)
+    return Survey(tuple(found), tuple(problems))
 
 
 def _working_gpus(entries: list[Listed], problems: list[str]) -> list[Device]:
@@ -168,6 +169,14 @@ def _host_cpu() -> Device:
         0,
         1,
     )
+
+
+def _usable_cpu(cpu: Device, entries: list[Listed]) -> Survey:
+    folder, problems = compiler_folder(cache_dir() / "kernels")
+    runtimes = [replace(entry.device, name="cpu0") for entry in entries if entry.device.kind == "cpu"]
+    # With no folder PoCL fails in ways whose usual remedies would mislead.
+    found = _best_cpu(cpu, runtimes, problems if folder else [])
+    return Survey(tuple(found), tuple(problems))
 
 
 def _best_cpu(cpu: Device, runtimes: list[Device], problems: list[str]) -> list[Device]:

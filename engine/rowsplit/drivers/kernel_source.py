@@ -60,7 +60,8 @@ def build_all(
     threads: int | None = None,
 ) -> dict[Kernel, Built]:
     """Each distinct module, built by default on as many threads as there are cores."""
-    modules = list(dict.fromkeys(map(module_of, kernels)))
+    # Backwards, since the kernels of a program's largest steps take up to ten times as long as the others.
+    modules = list(dict.fromkeys(map(module_of, kernels)))[::-1]
     built = {}
     with ThreadPoolExecutor(threads or os.cpu_count()) as pool:
         for module, result in zip(modules, pool.map(build, modules), strict=True):
