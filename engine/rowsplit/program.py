@@ -174,6 +174,10 @@ class KvBuffer:
         return self.heads * self.slot_bytes * self.host_slots
 
 
+LOAD_PIECE_BYTES = 4 << 20
+"""A matrix loads in pieces of at most this, unless one tile of its rows is larger."""
+
+
 @dataclass(frozen=True)
 class Load:
     """Fills a weight buffer from a rectangle of a tensor, or with literal floats."""

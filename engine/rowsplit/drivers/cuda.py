@@ -14,9 +14,9 @@ from rowsplit.device import Device
 from rowsplit.drivers import nvrtc
 from rowsplit.drivers.binary_cache import BinaryCache
 from rowsplit.drivers.cuda_api import call
-from rowsplit.drivers.cuda_staging import StagingRing
+from rowsplit.drivers.cuda_staging import StagingRing, WeightSlots
 from rowsplit.drivers.kernel_source import build_all, module_of, source_of
-from rowsplit.drivers.protocol import Bytes, Memory
+from rowsplit.drivers.protocol import Bytes, Memory, StagedWrite
 from rowsplit.errors import DeviceError
 from rowsplit.program import Branch, DeviceStep, Join, Kernel, Launch, Upload, kernels_of
 from rowsplit_collectives.host_memory import address_of
@@ -158,7 +158,7 @@ class Queue:
         self._driver, self.context = driver, context
         self.attach()
         self._stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        self._ring = StagingRing(self._stream)
+        self._ring, self._slots = StagingRing(self._stream), WeightSlots(self._stream)
         self._modules: dict[bytes, Any] = {}
         self._functions: dict[tuple[bytes, str], Any] = {}
         self._undo: list[tuple[Callable[..., Any], Any]] = []
@@ -203,6 +203,12 @@ class Queue:
     def write(self, memory: Memory, data: Bytes, offset_bytes: int = 0) -> None:
         self._ring.write(memory + offset_bytes, data)
 
+    def stage(self, memory: Memory, offset_bytes: int, size_bytes: int) -> StagedWrite:
+        if size_bytes in WeightSlots.SIZES:
+            return self._slots.stage(memory + offset_bytes, size_bytes)
+        data = memoryview(bytearray(size_bytes))
+        return data, lambda: self.write(memory, data, offset_bytes)
+
     def read(self, memory: Memory, size_bytes: int) -> Callable[[], Bytes]:
         return self._ring.read(memory, size_bytes)
 
@@ -239,6 +245,7 @@ class Queue:
 
     def finish(self) -> None:
         call(cu.cuStreamSynchronize, self._stream)
+        self._slots.free()
 
     def record(self, launches: Sequence[Launch], buffers: Mapping[str, Memory]) -> Callable[[], None]:
         return self.record_streamed(launches, buffers, {})

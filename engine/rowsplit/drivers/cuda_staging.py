@@ -1,4 +1,4 @@
-"""The ring of pinned host memory that all copies to and from a CUDA device go through."""
+"""The pinned host memory that copies to and from a CUDA device go through."""
 
 import ctypes
 import threading
@@ -10,12 +10,20 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from rowsplit.drivers.cuda_api import call
-from rowsplit.drivers.protocol import Bytes
-from rowsplit_collectives.host_memory import address_of
+from rowsplit.drivers.protocol import Bytes, StagedWrite
+from rowsplit.program import LOAD_PIECE_BYTES
 
 RING_BYTES = 32 << 20
 _PIECE_BYTES = RING_BYTES // 4
-_SHORT_BYTES = 256 << 10
+
+
+def _pinned(size_bytes: int) -> tuple[int, memoryview]:
+    address = int(call(cu.cuMemHostAlloc, size_bytes, 0))
+    return address, memoryview((ctypes.c_char * size_bytes).from_address(address)).cast("B")
+
+
+def _new_event() -> Any:
+    return call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 
 
 @dataclass
@@ -31,12 +39,9 @@ class StagingRing:
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
-        self._address = int(call(cu.cuMemHostAlloc, RING_BYTES, 0))
-        self._bytes = memoryview((ctypes.c_char * RING_BYTES).from_address(self._address)).cast("B")
+        self._address, self._bytes = _pinned(RING_BYTES)
         self._pieces: deque[_Piece] = deque()
-        self._events = deque(
-            call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING) for _ in range(64)
-        )
+        self._events = deque(_new_event() for _ in range(64))
         self._next = 0
         self._lock = threading.Lock()
 
@@ -45,10 +50,7 @@ class StagingRing:
         for at in range(0, len(view), _PIECE_BYTES):
             size = min(_PIECE_BYTES, len(view) - at)
             start = self._reserve(size)
-            if size < _SHORT_BYTES or view.readonly:
-                self._bytes[start : start + size] = view[at : at + size]
-            else:  # This way lets go of the GIL, for the threads that repack the next weights.
-                ctypes.memmove(self._address + start, address_of(view) + at, size)
+            self._bytes[start : start + size] = view[at : at + size]
             call(cu.cuMemcpyHtoDAsync, device_address + at, self._address + start, size, self._stream)
             self._queued(start, size, None)
 
@@ -93,3 +95,35 @@ class StagingRing:
         while any(p.start < self._next and start < p.start + p.size_bytes for p in pieces):
             self._settle(pieces.popleft())
         return start
+
+
+class WeightSlots:
+    """For a load's threads to repack weights into. One thread that copied them all would be the limit."""
+
+    SIZES = range(64 << 10, LOAD_PIECE_BYTES + 1)
+    """Of the writes that it takes. A shorter one is not worth a slot."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._sent: deque[tuple[int, memoryview, Any]] = deque()
+        """Each slot's address and bytes, and the event of its copy."""
+
+    def stage(self, device_address: int, size_bytes: int) -> StagedWrite:
+        # The latest copy is left to keep the link busy.
+        slot = self._sent.popleft() if len(self._sent) > 1 else (*_pinned(LOAD_PIECE_BYTES), _new_event())
+        address, view, event = slot
+        call(cu.cuEventSynchronize, event)
+
+        def send() -> None:
+            call(cu.cuMemcpyHtoDAsync, device_address, address, size_bytes, self._stream)
+            call(cu.cuEventRecord, event, self._stream)
+            self._sent.append(slot)
+
+        return view[:size_bytes], send
+
+    def free(self) -> None:
+        """Once the stream is idle."""
+        while self._sent:
+            address, _, event = self._sent.pop()
+            call(cu.cuEventDestroy, event)
+            call(cu.cuMemFreeHost, address)

@@ -20,7 +20,7 @@ from rowsplit.drivers.compile_targets import intel_target_names
 from rowsplit.drivers.embedded_pocl import name_unknown_cpu
 from rowsplit.drivers.kernel_source import build_all, module_of, opencl_options, source_of
 from rowsplit.drivers.opencl_uploads import Uploader
-from rowsplit.drivers.protocol import Bytes, Memory
+from rowsplit.drivers.protocol import Bytes, Memory, StagedWrite
 from rowsplit.errors import DeviceError
 from rowsplit.program import DeviceStep, Kernel, Launch
 
@@ -137,6 +137,10 @@ class Queue:
     def write(self, memory: Memory, data: Bytes, offset_bytes: int = 0) -> None:
         event = cl._cl._enqueue_write_buffer(self._queue, memory, data, offset_bytes, None, False)
         self._keep(event, len(data))
+
+    def stage(self, memory: Memory, offset_bytes: int, size_bytes: int) -> StagedWrite:
+        data = np.empty(size_bytes, np.uint8).data
+        return data, lambda: self.write(memory, data, offset_bytes)
 
     def read(self, memory: Memory, size_bytes: int) -> Callable[[], Bytes]:
         data = bytearray(size_bytes)

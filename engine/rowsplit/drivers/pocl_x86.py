@@ -26,7 +26,7 @@ from rowsplit.device import Device
 from rowsplit.drivers import opencl
 from rowsplit.drivers.host_resources import huge_pages
 from rowsplit.drivers.kernel_source import source_of
-from rowsplit.drivers.protocol import Memory
+from rowsplit.drivers.protocol import Memory, StagedWrite
 from rowsplit.program import Kernel, Launch
 from rowsplit_collectives.host_memory import address_of
 
@@ -145,6 +145,9 @@ class Queue(opencl.Queue):
 
     def window(self, memory: Memory, offset_bytes: int, size_bytes: int) -> Memory:
         return self.share(memory.hostbuf[offset_bytes : offset_bytes + size_bytes])
+
+    def stage(self, memory: Memory, offset_bytes: int, size_bytes: int) -> StagedWrite:
+        return memory.hostbuf[offset_bytes : offset_bytes + size_bytes], lambda: None
 
     def record(self, launches: Sequence[Launch], buffers: Mapping[str, Memory]) -> Callable[[], None]:
         if self._driver.target.kind != "cpu":

@@ -13,6 +13,9 @@ Memory = Any
 
 Bytes = bytes | bytearray | memoryview
 
+StagedWrite = tuple[memoryview, Callable[[], None]]
+"""Host memory for any thread to fill, and the call that then queues it."""
+
 
 class Queue(Protocol):
     """One ordered queue on a device or a slice of it. Calls return once the work is queued."""
@@ -37,6 +40,13 @@ class Queue(Protocol):
 
     def write(self, memory: Memory, data: Bytes, offset_bytes: int = 0) -> None:
         """The caller must not change `data` afterwards."""
+        ...
+
+    def stage(self, memory: Memory, offset_bytes: int, size_bytes: int) -> StagedWrite:
+        """A `write` of bytes that are yet to be made, which spares a copy. They may land before the call.
+
+        Only for a load: a driver may allocate for it, and frees that at the next `finish`.
+        """
         ...
 
     def read(self, memory: Memory, size_bytes: int) -> Callable[[], Bytes]:

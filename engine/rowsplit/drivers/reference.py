@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rowsplit.device import Device
-from rowsplit.drivers.protocol import Bytes, Memory
+from rowsplit.drivers.protocol import Bytes, Memory, StagedWrite
 from rowsplit.ops.common.op import Call, Floats
 from rowsplit.ops.common.step_metadata import StepMetadata
 from rowsplit.ops.registry import OPS
@@ -54,6 +54,9 @@ class Queue:
 
     def write(self, memory: Memory, data: Bytes, offset_bytes: int = 0) -> None:
         memory[offset_bytes : offset_bytes + len(data)] = np.frombuffer(data, np.uint8)
+
+    def stage(self, memory: Memory, offset_bytes: int, size_bytes: int) -> StagedWrite:
+        return memory[offset_bytes : offset_bytes + size_bytes].data, lambda: None
 
     def read(self, memory: Memory, size_bytes: int) -> Callable[[], Bytes]:
         data: bytes = memory[:size_bytes].tobytes()

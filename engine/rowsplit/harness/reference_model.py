@@ -20,7 +20,7 @@ from rowsplit.ops.common.launch_context import Allocations, LaunchContext, pitch
 from rowsplit.ops.common.step_metadata import SAMPLING, STEP, StepMetadata
 from rowsplit.program import FileRegion
 from rowsplit.quant.formats import GROUP
-from rowsplit.quant.repack import fetch, pieces
+from rowsplit.quant.repack import fetch, fetched_bytes, pieces
 from rowsplit.step import Limits
 from rowsplit_partition.chunks import Range
 from rowsplit_partition.graph import Graph, Node, Value, ValueKind
@@ -92,7 +92,7 @@ class ReferenceModel:
             if name in held.loads:
                 weights[name] = np.zeros(buffer.size_bytes, np.uint8)
                 for offset_bytes, piece in pieces(held.loads[name]):
-                    self._queue.write(weights[name], fetch(piece, _read).data, offset_bytes)
+                    fetch(piece, _read, weights[name][offset_bytes:][: fetched_bytes(piece)].data)
             else:
                 self._buffers.setdefault(name, np.zeros(buffer.size_bytes, np.uint8))
         self._queue.record([launch], self._buffers | weights)()

@@ -13,11 +13,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from rowsplit.program import FileRegion, Load
+from rowsplit.program import LOAD_PIECE_BYTES, FileRegion, Load
 from rowsplit.quant import nvfp4
 from rowsplit.quant.formats import FORMATS, TILE_ROWS, Format, dequantize
-
-PIECE_BYTES = 4 << 20
 
 
 def pieces(load: Load) -> Iterator[tuple[int, Load]]:
@@ -25,11 +23,8 @@ def pieces(load: Load) -> Iterator[tuple[int, Load]]:
     if load.unit_bytes is None:
         yield 0, load
         return
-    entry, columns = FORMATS[load.type_name], load.columns[1] - load.columns[0]
-    tile_bytes = (
-        entry.tiled_bytes(TILE_ROWS, columns) if load.unit_bytes else TILE_ROWS * entry.loaded_bytes(columns)
-    )
-    step = max(1, PIECE_BYTES // tile_bytes) * TILE_ROWS
+    tile_bytes = fetched_bytes(replace(load, rows=(0, TILE_ROWS)))
+    step = max(1, LOAD_PIECE_BYTES // tile_bytes) * TILE_ROWS
     (first, stop), (count, stack_rows) = load.rows, load.stacked
     padded_rows = -(-(stop - first) // TILE_ROWS) * TILE_ROWS if load.unit_bytes else stop - first
     for number in range(count):
@@ -50,22 +45,34 @@ def region_of(load: Load) -> FileRegion:
     return FileRegion(load.offset_bytes + first * row_bytes, row_bytes, stop - first, start_bytes, stop_bytes)
 
 
-def fetch(load: Load, read: Callable[[Path, FileRegion], NDArray[np.uint8]]) -> NDArray[np.uint8]:
-    """The bytes that the load puts in its buffer."""
+def fetched_bytes(piece: Load) -> int:
+    rows, columns = piece.rows[1] - piece.rows[0], piece.columns[1] - piece.columns[0]
+    if piece.unit_bytes is None:
+        return 4 * (len(piece.literal) if piece.path is None else rows * columns)
+    entry = FORMATS[piece.type_name]
+    return entry.tiled_bytes(rows, columns) if piece.unit_bytes else rows * entry.loaded_bytes(columns)
+
+
+def fetch(load: Load, read: Callable[[Path, FileRegion], NDArray[np.uint8]], into: memoryview) -> None:
+    """Makes the bytes that one piece puts in its buffer. `into` has `fetched_bytes` of room."""
+    out = np.frombuffer(into, np.uint8)
     if load.path is None:
-        return np.array(load.literal, np.float32).view(np.uint8)
+        out.view(np.float32)[:] = load.literal
+        return
     entry, rows = _format_of(load), read(load.path, region_of(load))
     if load.unit_bytes is None:
-        return dequantize(rows, load.type_name).reshape(-1).view(np.uint8)
+        out[:] = dequantize(rows, load.type_name).reshape(-1).view(np.uint8)
+        return
     if entry.file_block_bytes:
         factor = 1.0
         if load.scales is not None:
             at = load.scales[1] + 4 * (load.rows[0] // load.stacked[1] if load.stacked[1] else 0)
             factor = read(load.scales[0], FileRegion(at, 4, 1, 0, 4)).view("<f4").item()
         rows = nvfp4.widened(rows, factor)
-    if load.unit_bytes == 0:
-        return np.ascontiguousarray(rows).reshape(-1)
-    return interleave(rows, entry, load.unit_bytes)
+    if load.unit_bytes:
+        _interleave(rows, entry, load.unit_bytes, out)
+    else:
+        out.reshape(rows.shape)[...] = rows
 
 
 def loaded_floats(rows: NDArray[np.uint8], type_name: str) -> NDArray[np.float32]:
@@ -73,13 +80,13 @@ def loaded_floats(rows: NDArray[np.uint8], type_name: str) -> NDArray[np.float32
     return nvfp4.widened_floats(rows) if FORMATS[type_name].file_block_bytes else dequantize(rows, type_name)
 
 
-def interleave(rows: NDArray[np.uint8], entry: Format, unit_bytes: int) -> NDArray[np.uint8]:
+def _interleave(rows: NDArray[np.uint8], entry: Format, unit_bytes: int, out: NDArray[np.uint8]) -> None:
     tiles, blocks = -(-len(rows) // TILE_ROWS), -(-rows.shape[1] // entry.block_bytes)
     padding = ((0, tiles * TILE_ROWS - len(rows)), (0, blocks * entry.block_bytes - rows.shape[1]))
     if padding != ((0, 0), (0, 0)):
         rows = np.pad(rows, padding)
     source = rows.reshape(tiles, TILE_ROWS, blocks, entry.block_bytes)
-    tiled = np.empty((tiles, blocks, TILE_ROWS * entry.block_bytes), np.uint8)
+    tiled = out.reshape(tiles, blocks, TILE_ROWS * entry.block_bytes)
     if entry.order:
         source = np.concatenate([source[..., start:stop] for start, stop in entry.order], axis=-1)
 
@@ -91,4 +98,3 @@ def interleave(rows: NDArray[np.uint8], entry: Format, unit_bytes: int) -> NDArr
             units = source[..., start:stop].view(f"V{unit}")
             to.reshape(tiles, blocks, -1, TILE_ROWS)[...] = units.transpose(0, 2, 3, 1)
         start = stop
-    return tiled.reshape(-1)

@@ -11,9 +11,8 @@ from itertools import groupby
 from typing import Any, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
-from rowsplit.drivers.protocol import Bytes, Queue, StreamingQueue
+from rowsplit.drivers.protocol import Bytes, Queue, StagedWrite, StreamingQueue
 from rowsplit.errors import RowsplitError
 from rowsplit.ipc.messages import TimedSpan
 from rowsplit.ipc.weight_file import WeightFile
@@ -29,14 +28,13 @@ from rowsplit.program import (
     FileLookup,
     HostExchange,
     Launch,
-    Load,
     Program,
     ProgramStep,
     Upload,
     in_sequence,
 )
 from rowsplit.quant.ngram_table import ngram_embeddings
-from rowsplit.quant.repack import fetch, pieces
+from rowsplit.quant.repack import fetch, fetched_bytes, pieces
 from rowsplit.worker.host_buffers import HostBuffers
 from rowsplit.worker.prompt_cache import PromptCache
 from rowsplit.worker.shared_memory import SharedViews
@@ -118,24 +116,21 @@ class Session:
         """Repack on all cores, with few enough pieces in hand that the host holds no second copy."""
         self._tables = {str(path): reader.keep_open(path) for path in self.program.table_paths}
         threads = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4, 8)
-        waiting: deque[tuple[str, int, Future[Any]]] = deque()
+        waiting: deque[tuple[Future[None], Callable[[], None], int]] = deque()
 
         def upload() -> None:
-            name, offset_bytes, fetched = waiting.popleft()
-            if name not in self.host.views:
-                self.queue.write(self.buffers[name], fetched.result().data, offset_bytes)
-            progress(fetched.result().size)
+            fetched, send, size_bytes = waiting.popleft()
+            fetched.result()
+            send()
+            progress(size_bytes)
 
-        def read(piece: Load, offset_bytes: int) -> NDArray[np.uint8]:
-            data = fetch(piece, reader.read)
-            if piece.buffer in self.host.views:
-                np.frombuffer(self.host.views[piece.buffer], np.uint8, data.size, offset_bytes)[:] = data
-            return data
-
+        # Weights may land at once, so the fills of a guarded session must be over.
+        self.queue.finish()
         with ThreadPoolExecutor(threads) as pool:
             for load in self.program.loads:
                 for offset_bytes, piece in pieces(load):
-                    waiting.append((load.buffer, offset_bytes, pool.submit(read, piece, offset_bytes)))
+                    into, send = self._stage(load.buffer, offset_bytes, fetched_bytes(piece))
+                    waiting.append((pool.submit(fetch, piece, reader.read, into), send, len(into)))
                     if len(waiting) > threads + 2:
                         upload()
             while waiting:
@@ -261,6 +256,11 @@ class Session:
                 if {*data[:GUARD_BYTES], *data[-GUARD_BYTES:]} != {POISON}:
                     broken.append(name)
         return broken
+
+    def _stage(self, name: str, offset_bytes: int, size_bytes: int) -> StagedWrite:
+        if name in self.host.views:
+            return self.host.views[name][offset_bytes : offset_bytes + size_bytes], lambda: None
+        return self.queue.stage(self.buffers[name], offset_bytes, size_bytes)
 
     def _look_up(self, step: FileLookup, rows: int) -> None:
         table = step.table
