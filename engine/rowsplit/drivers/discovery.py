@@ -188,12 +188,16 @@ def _best_cpu(cpu: Device, runtimes: list[Device], problems: list[str]) -> list[
         ]
 
     for runtime in sorted(runtimes, key=merit, reverse=True):
+        # Side by side, since each trial takes a second.
+        with ThreadPoolExecutor(1) as pool:
+            tried = pool.submit(_trial, "try", runtime)
+            features, lacks = _cpu_features(runtime)
         try:
-            _trial("try", runtime)
+            tried.result()
         except _ProbeError as error:
             problems.append(_remedy(runtime, str(error)))
             continue
-        features = _cpu_features(runtime, problems)
+        problems += lacks
         return [
             replace(
                 runtime, label=cpu.label, units=cpu.units, memory_bytes=cpu.memory_bytes, features=features
@@ -206,7 +210,9 @@ def _best_cpu(cpu: Device, runtimes: list[Device], problems: list[str]) -> list[
     return []
 
 
-def _cpu_features(runtime: Device, problems: list[str]) -> tuple[str, ...]:
+def _cpu_features(runtime: Device) -> tuple[tuple[str, ...], list[str]]:
+    """And the problem, if it must do without one."""
+    problems = []
     features = host_resources.cpu_features() if runtime.runtime.startswith(_POCL) else ()
     if "x86_linux" in features:
         try:
@@ -214,10 +220,10 @@ def _cpu_features(runtime: Device, problems: list[str]) -> tuple[str, ...]:
             if not runtime.runtime.startswith(f"{_POCL} 3.0"):
                 _trial("calls", runtime)
             # A batch is then a single launch, which a command buffer cannot better.
-            return features
+            return features, []
         except _ProbeError as error:
             problems.append(f"{runtime.runtime} cannot run a batch as one launch ({error}), so it is slower.")
-    return (*(name for name in features if name != "x86_linux"), *runtime.features)
+    return (*(name for name in features if name != "x86_linux"), *runtime.features), problems
 
 
 def _remedy(runtime: Device, reason: str) -> str:
