@@ -13,10 +13,10 @@ from cuda.bindings import driver as cu
 from rowsplit.device import Device
 from rowsplit.drivers import nvrtc
 from rowsplit.drivers.binary_cache import BinaryCache
-from rowsplit.drivers.cuda_api import call
+from rowsplit.drivers.cuda_api import call, new_event
 from rowsplit.drivers.cuda_staging import StagingRing, WeightSlots
 from rowsplit.drivers.kernel_source import build_all, module_of, source_of
-from rowsplit.drivers.protocol import Bytes, Memory, StagedWrite
+from rowsplit.drivers.protocol import Bytes, Memory, StagedWrite, staged_for_write
 from rowsplit.errors import DeviceError
 from rowsplit.program import Branch, DeviceStep, Join, Kernel, Launch, Upload, kernels_of
 from rowsplit_collectives.host_memory import address_of
@@ -206,8 +206,7 @@ class Queue:
     def stage(self, memory: Memory, offset_bytes: int, size_bytes: int) -> StagedWrite:
         if size_bytes in WeightSlots.SIZES:
             return self._slots.stage(memory + offset_bytes, size_bytes)
-        data = memoryview(bytearray(size_bytes))
-        return data, lambda: self.write(memory, data, offset_bytes)
+        return staged_for_write(self, memory, offset_bytes, size_bytes)
 
     def read(self, memory: Memory, size_bytes: int) -> Callable[[], Bytes]:
         return self._ring.read(memory, size_bytes)
@@ -298,7 +297,7 @@ class Queue:
         return call(cu.cuStreamCreateWithPriority, cu.CUstream_flags.CU_STREAM_NON_BLOCKING, highest)
 
     def _event(self, stream: Any) -> Any:
-        event = call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        event = new_event()
         self._undo.append((cu.cuEventDestroy, event))
         call(cu.cuEventRecord, event, stream)
         return event

@@ -9,7 +9,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from rowsplit.drivers.cuda_api import call
+from rowsplit.drivers.cuda_api import call, new_event
 from rowsplit.drivers.protocol import Bytes, StagedWrite
 from rowsplit.program import LOAD_PIECE_BYTES
 
@@ -20,10 +20,6 @@ _PIECE_BYTES = RING_BYTES // 4
 def _pinned(size_bytes: int) -> tuple[int, memoryview]:
     address = int(call(cu.cuMemHostAlloc, size_bytes, 0))
     return address, memoryview((ctypes.c_char * size_bytes).from_address(address)).cast("B")
-
-
-def _new_event() -> Any:
-    return call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 
 
 @dataclass
@@ -41,7 +37,7 @@ class StagingRing:
         self._stream = stream
         self._address, self._bytes = _pinned(RING_BYTES)
         self._pieces: deque[_Piece] = deque()
-        self._events = deque(_new_event() for _ in range(64))
+        self._events = deque(new_event() for _ in range(64))
         self._next = 0
         self._lock = threading.Lock()
 
@@ -110,7 +106,7 @@ class WeightSlots:
 
     def stage(self, device_address: int, size_bytes: int) -> StagedWrite:
         # The latest copy is left to keep the link busy.
-        slot = self._sent.popleft() if len(self._sent) > 1 else (*_pinned(LOAD_PIECE_BYTES), _new_event())
+        slot = self._sent.popleft() if len(self._sent) > 1 else (*_pinned(LOAD_PIECE_BYTES), new_event())
         address, view, event = slot
         call(cu.cuEventSynchronize, event)
 

@@ -20,7 +20,7 @@ from rowsplit.drivers.compile_targets import intel_target_names
 from rowsplit.drivers.embedded_pocl import name_unknown_cpu
 from rowsplit.drivers.kernel_source import build_all, module_of, opencl_options, source_of
 from rowsplit.drivers.opencl_uploads import Uploader
-from rowsplit.drivers.protocol import Bytes, Memory, StagedWrite
+from rowsplit.drivers.protocol import Bytes, Memory, StagedWrite, staged_for_write
 from rowsplit.errors import DeviceError
 from rowsplit.program import DeviceStep, Kernel, Launch
 
@@ -139,8 +139,7 @@ class Queue:
         self._keep(event, len(data))
 
     def stage(self, memory: Memory, offset_bytes: int, size_bytes: int) -> StagedWrite:
-        data = np.empty(size_bytes, np.uint8).data
-        return data, lambda: self.write(memory, data, offset_bytes)
+        return staged_for_write(self, memory, offset_bytes, size_bytes)
 
     def read(self, memory: Memory, size_bytes: int) -> Callable[[], Bytes]:
         data = bytearray(size_bytes)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, cast
 
+import numpy as np
+
 from rowsplit.device import Device
 from rowsplit.program import DeviceStep, Kernel, Launch
 
@@ -120,6 +122,12 @@ class Driver(Protocol):
     ) -> None:
         """Build for `device`, which is the open one or the same with fewer abilities."""
         ...
+
+
+def staged_for_write(queue: Queue, memory: Memory, offset_bytes: int, size_bytes: int) -> StagedWrite:
+    """`stage` in ordinary host memory, which `write` then copies."""
+    data = np.empty(size_bytes, np.uint8).data
+    return data, lambda: queue.write(memory, data, offset_bytes)
 
 
 def open_driver(device: Device, slices: int, cache: Path) -> Driver:
