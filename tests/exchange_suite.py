@@ -88,7 +88,7 @@ class Rig:
             devices or [session.device for session in self.sessions],
         )
         lowered = Lowering(plan, devices, LIMITS, self.transport).lowered()
-        programs = lowered.programs
+        self.programs = programs = lowered.programs
         if idle_rank is not None:
             programs[idle_rank] = replace(programs[idle_rank], sections={})
         self._lead = plan.lead

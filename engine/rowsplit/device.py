@@ -5,6 +5,9 @@ from typing import Literal
 
 from rowsplit.errors import InputError
 
+NO_SPARE_THREADS = "no_spare_threads"
+"""The feature of a CPU whose `units` are all the threads that its host can run at once."""
+
 
 @dataclass(frozen=True)
 class Device:
@@ -27,8 +30,8 @@ class Device:
     """NVIDIA's compute capability, such as 90; 0 rules out every NVIDIA-only kernel."""
     features: tuple[str, ...] = ()
     """Of a CPU: `clang` where kernels may use Clang's builtins, then `avx2`, `avx512`, `avx512vnni`,
-    `avx512vbmi`, `x86_linux`, and `amd` for cores whose gathers are slow. Of a GPU under OpenCL:
-    `integer_dot`, and `dp4a` if that is NVIDIA's."""
+    `avx512vbmi`, `x86_linux`, `amd` for cores whose gathers are slow, and NO_SPARE_THREADS. Of a GPU
+    under OpenCL: `integer_dot`, and `dp4a` if that is NVIDIA's."""
     runtime: str = ""
     """The driver's name and version."""
     address: tuple[int, ...] = ()

@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
 
 import pytest
 
+from rowsplit.drivers import host_resources
 from rowsplit.drivers.host_resources import cpu_quota, memory_limit
 
 RUN = ("--devices", "cpu0", "--raw", "-p", "a", "-n", "2")
@@ -118,3 +120,13 @@ def test_a_limit_counts_at_every_level(tmp_path, own, mounts, limits):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     assert (memory_limit(tmp_path), cpu_quota(tmp_path)) == (5000, 2.5)
+
+
+@pytest.mark.parametrize(
+    ("threads_per_core", "quota", "spare"), [(1, None, False), (2, None, True), (2, 2.5, False), (2, 6, True)]
+)
+def test_only_threads_that_a_quota_allows_are_spare(monkeypatch, threads_per_core, quota, spare):
+    monkeypatch.setattr(host_resources, "_allowed_cpus", lambda: list(range(4 * threads_per_core)))
+    monkeypatch.setattr(host_resources, "_read", lambda path: str(int(re.search(r"\d+", path)[0]) % 4))
+    monkeypatch.setattr(host_resources, "cpu_quota", lambda: quota)
+    assert host_resources.has_spare_threads() == spare

@@ -11,6 +11,7 @@ import pytest
 from exchange_suite import SPLITS, Rig, TestEveryTransport, inputs  # noqa: F401
 from rowsplit.harness.cases import variants
 from rowsplit.lower import fused_exchanges
+from rowsplit.ops.common.builder import BODY
 
 # What `peer` chooses. A CPU has no peer memory, so there this is the fallback to host memory.
 INBOXES = {"near": False, "on_device": False, "inboxes": True}
@@ -67,6 +68,21 @@ def test_ranks_with_unlike_work_groups_agree_on_whose_turn_a_sum_is(rig, monkeyp
     monkeypatch.setattr(fused_exchanges, "_PACKET_ITEMS", 32)
     rig.load(SPLITS["tensor, unequal"], devices=[variants(first)["portable"], *others])
     rig.run([x[:8] for x in inputs(2)])
+
+
+@pytest.mark.parametrize("rig", ["host"], indirect=True)
+@pytest.mark.parametrize(("cores", "groups"), [((12, 1, 7), 3), ((12, 7, 8), 6), ((16, 16, 16), 11)])
+def test_cpus_share_packets_out_alike_whatever_their_cores(rig, monkeypatch, cores, groups):
+    if rig.sessions[0].device.kind != "cpu":
+        pytest.skip("a GPU has a work-group for each run of packets")
+    # Eleven runs. Each worker still has only its few threads, so a wrong order of groups would never end.
+    monkeypatch.setattr(fused_exchanges, "_PACKET_ITEMS", 8)
+    devices = [replace(s.device, units=units) for s, units in zip(rig.sessions, cores, strict=True)]
+    rig.load(SPLITS["tensor, unequal"], devices=devices)
+    rig.run([x[:8] for x in inputs(2)])
+    for program in rig.programs:
+        launches = [step for steps in program.sections[BODY].values() for step in steps]
+        assert max(s.groups[0] for s in launches if s.kernel.entry == "exchange_packets") == groups
 
 
 @pytest.mark.parametrize("rig", ["host"], indirect=True)

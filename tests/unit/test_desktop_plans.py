@@ -6,7 +6,7 @@ import pytest
 
 from described_hardware import CPU, GIB, card, names
 from rowsplit.cli.plan import dry_run, report_lines
-from rowsplit.device import Survey
+from rowsplit.device import NO_SPARE_THREADS, Survey
 from rowsplit.options import Options
 from rowsplit.planning.candidates import Offer
 from rowsplit.planning.cards import known_cards
@@ -15,7 +15,7 @@ from rowsplit.planning.explain import explained
 from rowsplit.planning.memory_budget import MARGIN_BYTES
 from rowsplit.planning.rig import read_rig
 from rowsplit.planning.search import Search
-from rowsplit.planning.sessions import choose_transport, session_specs
+from rowsplit.planning.sessions import choose_transport, session_specs, with_cores_for_drivers
 from rowsplit.runtime.calibrate import microbenchmarks, profiler
 from rowsplit_partition.cost import Link
 from weight_files import refusal
@@ -64,6 +64,40 @@ def test_a_gpu_with_a_watchdog_does_not_spin_for_a_cpu():
 
     assert [transport("gpu0,cpu0", True), transport("gpu0,cpu0", False)] == ["staged", "arena"]
     assert transport("gpu0+gpu1", True) == "arena"
+
+
+@pytest.mark.parametrize(
+    ("devices", "cores", "kept"),
+    [
+        ("gpu0+cpu0", 16, [14]),
+        ("cpu0,gpu0+gpu1", 16, [13]),
+        ("gpu0/2,cpu0", 4, [3]),
+        ("gpu0+gpu1+cpu0", 2, [1]),
+        ("gpu0+cpu0", 1, [1]),
+        ("gpu0,cpu0/2", 16, [7, 7]),
+        ("gpu0,cpu0/2", 2, [1, 1]),
+        ("cpu0/2", 16, [8, 8]),
+    ],
+)
+def test_a_cpu_with_no_spare_threads_leaves_cores_to_the_drivers_of_gpus(devices, cores, kept):
+    *gpus, cpu = read_rig("desktop").devices
+    found = Survey((*gpus, replace(cpu, units=cores, features=(NO_SPARE_THREADS,))))
+    sessions = with_cores_for_drivers(session_specs(Options(devices).spec, found))
+    cpus = [session for session in sessions if session.device.kind == "cpu"]
+    assert [session.device.units for session in cpus] == kept
+    assert with_cores_for_drivers(sessions) == sessions
+    if len(cpus) > 1:
+        assert [core for session in cpus for core in session.cores] == list(range(sum(kept)))
+        assert {session.host_cores for session in cpus} == {cores}
+
+
+@pytest.mark.parametrize(("features", "kept"), [([NO_SPARE_THREADS], 14), ([], 16)])
+def test_a_plan_leaves_those_cores_and_loses_no_bandwidth_by_it(model, rig, features, kept):
+    described = read_rig(rig(card(), {**CPU, "features": ["clang", *features]}))
+    offer = Offer(Options("cpu0,gpu0", "layer", ratio="1,4"), Survey(described.devices))
+    fit = explained(Search(model, offer, described.profile, CostModel(model.graph))).fit
+    assert fit.topology.sessions[0].device.units == kept
+    assert fit.profile.speeds(fit.topology.groups)["cpu0"].bytes_per_second == 50e9
 
 
 def test_the_largest_context_is_that_of_any_split_and_it_fits(model, rig):

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from rowsplit.cache import cache_dir
-from rowsplit.device import Device, Survey
+from rowsplit.device import NO_SPARE_THREADS, Device, Survey
 from rowsplit.drivers import host_resources, pci_diagnosis
 from rowsplit.drivers.binary_cache import BinaryCache
 from rowsplit.drivers.environment import child_environment, compiler_environment, compiler_folder
@@ -198,6 +198,7 @@ def _best_cpu(cpu: Device, runtimes: list[Device], problems: list[str]) -> list[
             problems.append(_remedy(runtime, str(error)))
             continue
         problems += lacks
+        features += () if host_resources.has_spare_threads() else (NO_SPARE_THREADS,)
         return [
             replace(
                 runtime, label=cpu.label, units=cpu.units, memory_bytes=cpu.memory_bytes, features=features

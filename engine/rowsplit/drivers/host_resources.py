@@ -7,6 +7,7 @@ import platform
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from math import inf
 from pathlib import Path
 
 from rowsplit_collectives.host_memory import address_of
@@ -22,16 +23,23 @@ def huge_pages(size_bytes: int) -> memoryview:
     return memoryview(slab)[-address_of(slab) % _HUGE_PAGE_BYTES :][:size_bytes]
 
 
+def _allowed_cpus() -> list[int]:
+    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
 def usable_cores() -> list[int]:
     """One logical CPU of each core that this process may run on; a second thread adds no bandwidth."""
-    allowed = sorted(
-        os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    )
+    allowed = _allowed_cpus()
     siblings = {
         cpu: _read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in allowed
     }
     cores = sorted({siblings[cpu] or cpu: cpu for cpu in reversed(allowed)}.values())
     return cores[: max(1, int(quota))] if (quota := cpu_quota()) is not None else cores
+
+
+def has_spare_threads() -> bool:
+    """Whether another thread can run while all of `usable_cores` are at work, as with hyper-threading."""
+    return min(len(_allowed_cpus()), cpu_quota() or inf) >= len(usable_cores()) + 1
 
 
 def bind_to_cores(numbers: Sequence[int], among: int) -> None:

@@ -103,8 +103,9 @@ class ExchangeSchedule:
             for number in numbers
         )
         if fused := self.schedule.fused.get(numbers[0]):
+            bits = self._wire_bits(ctx, transfer)
             launch = fused_exchanges.fused_launch(
-                ctx, transfer, fused, summing, self._wire_bits(ctx, transfer), inboxes=transport.inboxes
+                ctx, transfer, fused, summing, bits, self._devices, inboxes=transport.inboxes
             )
             return [*first, launch], True
         if not later:

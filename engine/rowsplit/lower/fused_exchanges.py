@@ -101,17 +101,25 @@ def _is_local(reader: Task | Transfer, gather: Transfer) -> bool:
 
 
 def fused_launch(
-    ctx: LaunchContext, transfer: Transfer, fused: Fused, summing: Unit | None, bits: int, *, inboxes: bool
+    ctx: LaunchContext,
+    transfer: Transfer,
+    fused: Fused,
+    summing: Unit | None,
+    bits: int,
+    devices: Sequence[Device],
+    *,
+    inboxes: bool,
 ) -> Launch:
-    """`summing` is the unit that adds up an allreduce, whose work this launch does too."""
-    device, count = ctx.device, len(transfer.members)
+    """`summing` adds up an allreduce, which this launch does too. `devices` are those of all ranks."""
+    device = ctx.device
     defines = fused_defines(transfer, summing, inboxes=inboxes)
     if fused.flags is None:
         files = (*_FILES, "rowsplit_collectives/fused_packets.cl")
         size = device.group_size(_PACKET_ITEMS)
         chosen = kernel("exchange_packets", *files, group_size=size, resident=2, RUN=_PACKET_ITEMS, **defines)
         longest = transfer.value.width if summing else max(b - a for a, b in pairwise(edges(transfer)))
-        groups = count if device.kind == "cpu" else -(-longest // (3 * _PACKET_ITEMS)), ctx.rows
+        runs, members = -(-longest // (3 * _PACKET_ITEMS)), [devices[rank] for rank in transfer.members]
+        groups = _cpu_packet_groups(runs, members) if device.kind == "cpu" else runs, ctx.rows
     else:
         files = (*ROW_FILES, "rowsplit_collectives/fused_rows.cl")
         items = _PEER_ROW_ITEMS if inboxes else _HOST_ROW_ITEMS
@@ -124,6 +132,16 @@ def fused_launch(
         groups = 1 if device.kind == "cpu" else most, 1
     arguments = fused_arguments(ctx, transfer, fused, summing, inboxes=inboxes)
     return ctx.launch(chosen, groups, f"exchange {transfer.value.name}", *arguments)
+
+
+def _cpu_packet_groups(runs: int, members: Sequence[Device]) -> int:
+    """A work-group for each run of packets, or about one for each core, where a further one would wait.
+
+    All CPUs must have the same number, or one might await a run that its peer sends only later. Groups that
+    take several runs must number a multiple of the members, who take turns to sum them.
+    """
+    cores, count = min(member.units for member in members if member.kind == "cpu"), len(members)
+    return min(runs, max(cores // count, 1) * count)
 
 
 def fused_defines(transfer: Transfer, summing: Unit | None, *, inboxes: bool) -> dict[str, Any]:

@@ -52,6 +52,9 @@ class HardwareProfile:
             # It takes only a few cores to use all of the memory's bandwidth.
             by_cores = min(found.speed.bytes_per_second, _CORE_BYTES_PER_SECOND * device.units)
             solo = max(by_cores, speed.bytes_per_second)
+            if session.name == device.name:
+                # No slice, but a whole CPU that leaves some cores idle.
+                speed = replace(speed, bytes_per_second=solo)
         return replace(found, speed=speed, units=device.units, solo_bytes_per_second=solo)
 
     def speeds(self, groups: Sequence[Sequence[SessionSpec]]) -> dict[str, DeviceSpeed]:

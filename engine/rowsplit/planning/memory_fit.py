@@ -16,6 +16,7 @@ from rowsplit.planning.cost import CostModel, matrix_bytes
 from rowsplit.planning.draft import DraftPlacement
 from rowsplit.planning.hardware import HardwareProfile
 from rowsplit.planning.memory_budget import MemoryBudget, memory_budgets, size_text
+from rowsplit.planning.sessions import with_cores_for_drivers
 from rowsplit.planning.topology import Topology
 from rowsplit.step import Limits
 
@@ -61,6 +62,7 @@ class MemoryFit:
     ) -> None:
         """`context` is the one to aim for, if it is not `needed_context`."""
         self.context = context or needed_context(model, options)
+        topology = replace(topology, sessions=with_cores_for_drivers(topology.sessions))
         self.model, self.options, self.topology, self.costs = model, options, topology, costs
         self.profile, sessions = profile, topology.sessions
         first = {session.worker: rank for rank, session in reversed(list(enumerate(sessions)))}

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from rowsplit.device import Device, Survey
+from rowsplit.device import NO_SPARE_THREADS, Device, Survey
 from rowsplit.device_spec import Spec, host_of, kind_of
 from rowsplit.errors import InputError
 from rowsplit.lower.exchanges import Transport
@@ -77,6 +77,30 @@ def _sliced(session: SessionSpec, index: int, count: int) -> SessionSpec:
     if device.partitions_units and not units:
         raise InputError(f"{device.name} has {device.units} SMs, too few for {count} slices of two or more.")
     return replace(session, device=replace(device, units=max(units, 1)))
+
+
+def with_cores_for_drivers(sessions: Sequence[SessionSpec]) -> tuple[SessionSpec, ...]:
+    """For sessions that run together: a CPU leaves a core to each GPU of its host, and a large one another.
+
+    A GPU's driver spins while it waits. A CPU's thread that shares its core stalls for a whole time slice,
+    and all the others wait for that thread. The further core is the front's.
+    """
+    found = list(sessions)
+    for name in {s.device.name for s in sessions if NO_SPARE_THREADS in s.device.features}:
+        ranks = [rank for rank, session in enumerate(sessions) if session.device.name == name]
+        gpus = {s.worker for s in sessions if s.device.kind == "gpu" and host_of(s.name) == host_of(name)}
+        if not gpus or sessions[ranks[0]].shares_cores:
+            continue
+        device, cores = sessions[ranks[0]].device, sum(sessions[rank].device.units for rank in ranks)
+        # With several GPUs on a small CPU, that CPU's arithmetic is worth more than their waits.
+        kept = max(cores - len(gpus) - (cores >= 8), cores // 2, len(ranks))
+        features = tuple(feature for feature in device.features if feature != NO_SPARE_THREADS)
+        for index, rank in enumerate(ranks):
+            session = replace(sessions[rank], device=replace(device, units=kept, features=features))
+            if session.cores:
+                session = replace(_sliced(session, index, len(ranks)), host_cores=session.host_cores)
+            found[rank] = session
+    return tuple(found)
 
 
 def choose_transport(sessions: Sequence[SessionSpec], wanted: str) -> Transport:

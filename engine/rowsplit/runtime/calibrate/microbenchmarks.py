@@ -19,7 +19,7 @@ from rowsplit.ops.rms_norm import rms_norm
 from rowsplit.options import Options
 from rowsplit.planning.hardware import DeviceProfile, typical_profile
 from rowsplit.planning.memory_budget import memory_budgets
-from rowsplit.planning.sessions import SessionSpec, choose_transport
+from rowsplit.planning.sessions import SessionSpec, choose_transport, with_cores_for_drivers
 from rowsplit.program import Arena, Buffer, Program, Upload
 from rowsplit.quant.formats import FORMATS
 from rowsplit.runtime.deployment import Deployment
@@ -203,6 +203,7 @@ class _DeviceProbe:
 
 def measure_link(sessions: Sequence[SessionSpec], options: Options, kernel_seconds: float) -> Link:
     """From a chain of all-gathers, of one row and of many."""
+    sessions = with_cores_for_drivers(sessions)
     # It takes a whole prefill chunk to fill a link between GPUs.
     on_gpus = all(session.device.kind == "gpu" and session.device.can_fence for session in sessions)
     builder, axis, rows = Builder(), Axis("embed", 4096), 512 if on_gpus else 32
