@@ -12,6 +12,7 @@ from rowsplit.planning.candidates import Offer
 from rowsplit.planning.cards import known_cards
 from rowsplit.planning.cost import CostModel
 from rowsplit.planning.explain import explained
+from rowsplit.planning.hardware import typical_profile
 from rowsplit.planning.memory_budget import MARGIN_BYTES
 from rowsplit.planning.rig import read_rig
 from rowsplit.planning.search import Search
@@ -170,6 +171,21 @@ def test_each_link_is_measured_so_that_a_riser_shows(model, count, measurements,
     if count == 3:
         choice = Search(model, offer, taken.profile(), CostModel(model.graph)).choose()
         assert choice.fit.topology.spec == "gpu1+gpu2"
+
+
+def test_a_cpu_that_leaves_cores_to_a_driver_is_measured_once_and_whole(tmp_path, monkeypatch):
+    def measure_devices(devices, *_):
+        measured.extend([session.device.units for session in slices] for slices in devices)
+        return [typical_profile(slices[0].device) for slices in devices]
+
+    monkeypatch.setenv("ROWSPLIT_CACHE", str(tmp_path))
+    monkeypatch.setattr(profiler, "measure_devices", measure_devices)
+    gpu, _, cpu = read_rig("desktop").devices
+    found = Survey((gpu, replace(cpu, features=(NO_SPARE_THREADS,))))
+    measured, offer = [], Offer(Options("gpu0+cpu0"), found)
+    taken = profiler.Profiler(offer.sessions, offer.options, "Q4_K")
+    assert taken.measure_devices(with_cores_for_drivers(offer.sessions))
+    assert not taken.measure_devices(offer.sessions) and measured == [[128], [16]]
 
 
 def test_a_probe_keeps_within_a_cap():

@@ -88,7 +88,9 @@ class Profiler:
     def measure_devices(self, sessions: Sequence[SessionSpec]) -> bool:
         """Those that are not yet known. Says whether there were any."""
         wanted: dict[str, SessionSpec] = {}
-        for session in sessions:
+        # By name, since a plan's session may have fewer cores than the one that is measured for it.
+        offered = {session.name: session for session in self._sessions}
+        for session in (offered[each.name] for each in sessions):
             if self._is_wanted(key := self._device_key(session), [session]):
                 wanted.setdefault(key, session)
         # One device cannot be probed twice at once, as slices of two sizes would ask.
