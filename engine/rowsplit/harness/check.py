@@ -143,8 +143,10 @@ def _run(
     least_rows: int,
 ) -> tuple[float | None, str | None]:
     # Odd counts go through the host, and even ones through the arena where the device has one.
+    # The GPUs that a CPU stands in for have none, and a GPU's fence crashes the compiler of PoCL 5.
+    has_arena = variant.can_fence and variant.kind == slices.sessions[0].device.kind
     plan, lowered = trial.lower(
-        slices.sessions, variant, ratio, "arena" if variant.can_fence and len(ratio) % 2 == 0 else "staged"
+        slices.sessions, variant, ratio, "arena" if has_arena and len(ratio) % 2 == 0 else "staged"
     )
     supervisor = slices.supervisor
     deployment = Deployment(
