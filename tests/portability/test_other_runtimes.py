@@ -62,6 +62,13 @@ def test_lowered_limits(under):
     assert_sample_passes(device, "portable")
 
 
+def test_a_newer_pocl_does_not_fail_a_gpus_kernel_by_optimizing_it(under):
+    device, cases = under("pocl"), [case for case in all_cases() if case.name == "2 heads on 1, of 96"]
+    offered = {"portable": variants(device)["portable"]}
+    (verdict,) = check_cases(device, offered, cases, SEED, Options().kernel_folder, lambda _: [])
+    assert verdict.failure is None
+
+
 def test_an_embedding_table_over_the_largest_allocation(monkeypatch, tmp_path):
     # The embedded PoCL then refuses any buffer over 256 MiB, and the table has 273.
     monkeypatch.setenv("POCL_MEMORY_LIMIT", "1")

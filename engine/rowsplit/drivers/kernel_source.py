@@ -1,6 +1,7 @@
 """A kernel's whole source for a device, and the building of many at once."""
 
 import os
+import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -13,6 +14,7 @@ from rowsplit.device import Device
 from rowsplit.program import Kernel
 
 Built = TypeVar("Built")
+_NEWER_POCL = re.compile(r"Portable Computing Language (?!3\.)")
 
 
 @cache
@@ -45,7 +47,10 @@ def source_of(kernel: Kernel, device: Device) -> str:
 
 def opencl_options(kernel: Kernel, device: Device) -> str:
     registers = min(255, 65536 // (kernel.group_size * kernel.resident_groups))
-    return "-cl-std=CL1.2" + (f" -cl-nv-maxrregcount={registers}" if device.sm else "")
+    options = "-cl-std=CL1.2" + (f" -cl-nv-maxrregcount={registers}" if device.sm else "")
+    # Only the harness runs a GPU's work-groups on a CPU. PoCL 5 and 7 get some wrong if they optimize them.
+    stands_in_for_gpu = device.kind == "gpu" and "clang" in device.features and kernel.group_size > 1
+    return options + (" -cl-opt-disable" if stands_in_for_gpu and _NEWER_POCL.match(device.runtime) else "")
 
 
 def module_of(kernel: Kernel) -> Kernel:
