@@ -6,7 +6,7 @@ from collections import deque
 import numpy as np
 from cuda.bindings import driver as cu
 
-from rowsplit.drivers import cuda_staging
+from rowsplit.drivers import cuda_api, cuda_staging
 
 
 class LateCopies:
@@ -40,7 +40,8 @@ class LateCopies:
 
 def test_a_slot_is_filled_again_only_after_its_copy_and_all_are_freed(monkeypatch):
     gpu, most_open, size = LateCopies(), 5, 70_000
-    monkeypatch.setattr(cuda_staging, "call", gpu.call)
+    for module in (cuda_api, cuda_staging):
+        monkeypatch.setattr(module, "call", gpu.call)
     slots, sends = cuda_staging.WeightSlots(None), deque()
     weights = np.random.default_rng(0).integers(256, size=(40, size), dtype=np.uint8)
     on_gpu = np.zeros_like(weights)
