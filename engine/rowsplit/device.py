@@ -5,6 +5,8 @@ from typing import Literal
 
 from rowsplit.errors import InputError
 
+POCL = "Portable Computing Language"
+"""How the `runtime` of a device under PoCL begins. Its version follows."""
 NO_SPARE_THREADS = "no_spare_threads"
 """The feature of a CPU whose `units` are all the threads that its host can run at once."""
 

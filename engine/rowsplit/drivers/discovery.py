@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from rowsplit.cache import cache_dir
-from rowsplit.device import NO_SPARE_THREADS, Device, Survey
+from rowsplit.device import NO_SPARE_THREADS, POCL, Device, Survey
 from rowsplit.drivers import host_resources, pci_diagnosis
 from rowsplit.drivers.binary_cache import BinaryCache
 from rowsplit.drivers.environment import child_environment, compiler_environment, compiler_folder
@@ -22,7 +22,6 @@ from rowsplit.drivers.listing import OLDEST_CUDA_SM, Listed, physical_gpus
 
 _PROBE_SECONDS = 120
 _TRIAL_FORMAT = "trial 2"
-_POCL = "Portable Computing Language"
 _REPLAY_GAIN = 1.25
 """What command buffers must gain in their trial in order to be used; less could be noise."""
 
@@ -183,7 +182,7 @@ def _best_cpu(cpu: Device, runtimes: list[Device], problems: list[str]) -> list[
     """The CPU under the newest PoCL that works, as only PoCL has x86 builtins; else under any runtime."""
 
     def merit(runtime: Device) -> tuple[bool, list[int]]:
-        return runtime.runtime.startswith(_POCL), [
+        return runtime.runtime.startswith(POCL), [
             int(part) for part in re.findall(r"\d+", runtime.runtime)[:2]
         ]
 
@@ -214,11 +213,11 @@ def _best_cpu(cpu: Device, runtimes: list[Device], problems: list[str]) -> list[
 def _cpu_features(runtime: Device) -> tuple[tuple[str, ...], list[str]]:
     """And the problem, if it must do without one."""
     problems = []
-    features = host_resources.cpu_features() if runtime.runtime.startswith(_POCL) else ()
+    features = host_resources.cpu_features() if runtime.runtime.startswith(POCL) else ()
     if "x86_linux" in features:
         try:
             # The embedded PoCL is the one that every test runs on.
-            if not runtime.runtime.startswith(f"{_POCL} 3.0"):
+            if not runtime.runtime.startswith(f"{POCL} 3.0"):
                 _trial("calls", runtime)
             # A batch is then a single launch, which a command buffer cannot better.
             return features, []

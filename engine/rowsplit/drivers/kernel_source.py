@@ -1,7 +1,6 @@
 """A kernel's whole source for a device, and the building of many at once."""
 
 import os
-import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,11 +9,10 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TypeVar
 
-from rowsplit.device import Device
+from rowsplit.device import POCL, Device
 from rowsplit.program import Kernel
 
 Built = TypeVar("Built")
-_NEWER_POCL = re.compile(r"Portable Computing Language (?!3\.)")
 
 
 @cache
@@ -50,7 +48,8 @@ def opencl_options(kernel: Kernel, device: Device) -> str:
     options = "-cl-std=CL1.2" + (f" -cl-nv-maxrregcount={registers}" if device.sm else "")
     # Only the harness runs a GPU's work-groups on a CPU. PoCL 5 and 7 get some wrong if they optimize them.
     stands_in_for_gpu = device.kind == "gpu" and "clang" in device.features and kernel.group_size > 1
-    return options + (" -cl-opt-disable" if stands_in_for_gpu and _NEWER_POCL.match(device.runtime) else "")
+    is_newer_pocl = device.runtime.startswith(POCL) and not device.runtime.startswith(f"{POCL} 3.")
+    return options + (" -cl-opt-disable" if stands_in_for_gpu and is_newer_pocl else "")
 
 
 def module_of(kernel: Kernel) -> Kernel:
